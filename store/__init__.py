@@ -1,0 +1,1 @@
+"""The SQL store: the record of every run."""

@@ -1,0 +1,171 @@
+"""Connections and transactions. Queries are plain functions that take a Transaction."""
+
+import asyncio
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+import msgspec
+import sqlalchemy as sql
+from sqlalchemy.exc import ArgumentError, DBAPIError, OperationalError
+from tenacity import Retrying, retry_if_exception_type, stop_after_delay, wait_exponential
+
+from streamrl.errors import FatalError, first_line
+from streamrl.store.schema import REVISION
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+OUTAGE_SECONDS = 120
+MIGRATION_LOCK = 0x73_74_72_6C
+
+
+@dataclass(frozen=True)
+class Transaction:
+    """One run's view of the database."""
+
+    connection: sql.Connection
+    run_id: str
+
+    def select(self, table: Any, *columns: Any, **equal: Any) -> sql.Select[*tuple[Any, ...]]:
+        chosen = [table.c[column] if isinstance(column, str) else column for column in columns] or [table]
+        return sql.select(*chosen).select_from(table).where(*self.matching(table, **equal))
+
+    def matching(self, table: Any, **equal: Any) -> list[sql.ColumnElement[bool]]:
+        return [table.c[name] == value for name, value in {"run_id": self.run_id, **equal}.items()]
+
+    def rows(self, query: sql.Executable) -> list[dict[str, Any]]:
+        result = self.connection.execute(query)
+        names = [str(name) for name in result.keys()]  # noqa: SIM118
+        return [dict(zip(names, row, strict=True)) for row in result]
+
+    def values(self, query: sql.Executable) -> list[Any]:
+        return list(self.connection.execute(query).scalars())
+
+    def value(self, query: sql.Executable) -> Any:
+        return self.connection.execute(query).scalar()
+
+    def pairs(self, query: sql.Executable) -> dict[Any, Any]:
+        return {row[0]: row[1] for row in self.connection.execute(query)}
+
+    def insert(self, table: sql.Table, rows: Sequence[dict[str, Any]]) -> None:
+        if rows:
+            self.connection.execute(table.insert(), [{"run_id": self.run_id, **row} for row in rows])
+
+    def update(self, table: sql.Table, values: dict[str, Any], *conditions: Any, **equal: Any) -> int:
+        statement = table.update().where(*self.matching(table, **equal), *conditions).values(values)
+        return self.connection.execute(statement).rowcount
+
+
+class Store:
+    """`read` and `write` run a query function in a transaction of its own, off the event loop."""
+
+    def __init__(self, engine: sql.Engine, run_id: str) -> None:
+        self.run_id = run_id
+        self.engine = engine
+        self._sqlite = engine.dialect.name == "sqlite"
+        # SQLite has one writer at a time, and a lock hands over faster than its own polling.
+        self._write_turn: AbstractContextManager[object] = threading.Lock() if self._sqlite else nullcontext()
+
+    async def read(self, query: Callable[Concatenate[Transaction, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
+        return await asyncio.to_thread(self._run, False, lambda tx: query(tx, *args, **kwargs))
+
+    async def write(self, query: Callable[Concatenate[Transaction, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
+        return await asyncio.to_thread(self._run, True, lambda tx: query(tx, *args, **kwargs))
+
+    @contextmanager
+    def transaction(self, *, write: bool = False) -> Iterator[Transaction]:
+        with self._write_turn if write else nullcontext(), _begin(self.engine, write) as connection:
+            yield Transaction(connection, self.run_id)
+
+    def _run(self, write: bool, query: Callable[[Transaction], T]) -> T:
+        # Every write is idempotent, so one whose commit was never confirmed can be repeated.
+        for attempt in Retrying(
+            retry=retry_if_exception_type(OperationalError),
+            stop=stop_after_delay(0 if self._sqlite else OUTAGE_SECONDS),
+            wait=wait_exponential(0.1, max=2),
+            reraise=True,
+        ):
+            with attempt, self.transaction(write=write) as tx:
+                result = query(tx)
+        return result
+
+
+def open_database(url: str, default: Path) -> sql.Engine:
+    """Connect, and bring the schema up to date."""
+    try:
+        address = sql.make_url(url) if url else sql.URL.create("sqlite", database=str(default))
+    except (ArgumentError, ValueError):
+        raise FatalError("store.url is not a URL; write postgresql://user@host/database or sqlite:///file") from None
+    backend = address.get_backend_name()
+    if backend not in ("sqlite", "postgresql", "postgres"):
+        raise FatalError(f"store.url names {backend}, and only sqlite and postgresql are supported")
+    if backend == "sqlite" and address.database in (None, "", ":memory:"):
+        raise FatalError("store.url must name a file, since the store is the run's only record")
+    engine = _sqlite_engine(address) if backend == "sqlite" else _postgres_engine(address)
+    try:
+        _migrate(engine)
+    except DBAPIError as error:
+        cause = first_line(error.orig or error)
+        raise FatalError(f"cannot open the store {public_url(engine)} ({cause}); check it, and store.url") from None
+    return engine
+
+
+def public_url(engine: sql.Engine) -> str:
+    url = engine.url.difference_update_query(["password", "sslpassword"])
+    return url._replace(password=None, drivername=url.get_backend_name()).render_as_string()
+
+
+def _json(value: Any) -> str:
+    return msgspec.json.encode(value).decode()
+
+
+def _postgres_engine(address: sql.URL) -> sql.Engine:
+    address = address.set(drivername="postgresql+psycopg")
+    return sql.create_engine(address, json_serializer=_json, connect_args={"connect_timeout": 5})
+
+
+def _sqlite_engine(address: sql.URL) -> sql.Engine:
+    address = address.set(database=str(Path(address.database or "").resolve()))
+    options = {"timeout": OUTAGE_SECONDS, "isolation_level": None}
+    engine = sql.create_engine(address, json_serializer=_json, connect_args=options)
+
+    @sql.event.listens_for(engine, "connect")
+    def configure(connection: Any, _: Any) -> None:
+        connection.executescript("PRAGMA journal_mode = WAL; PRAGMA foreign_keys = ON")
+
+    return engine
+
+
+@contextmanager
+def _begin(engine: sql.Engine, write: bool) -> Iterator[sql.Connection]:
+    """A read sees one snapshot. A write sees what others commit, which makes a conditional UPDATE a race's judge."""
+    with engine.begin() as connection:
+        if engine.dialect.name == "sqlite":
+            connection.exec_driver_sql("BEGIN IMMEDIATE" if write else "BEGIN")
+        elif not write:
+            connection.exec_driver_sql("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ")
+        yield connection
+
+
+def _migrate(engine: sql.Engine) -> None:
+    with _begin(engine, write=False) as connection:
+        versioned = sql.inspect(connection).has_table("streamrl_schema")
+        found = connection.exec_driver_sql("SELECT version_num FROM streamrl_schema").scalar() if versioned else ""
+    if found == REVISION:
+        return
+    if found and found > REVISION:
+        raise FatalError(f"the store {public_url(engine)} was written by a newer streamrl; upgrade this one")
+
+    # Imported late, since it would slow every report.
+    from alembic import command, config
+
+    with _begin(engine, write=True) as connection:
+        if engine.dialect.name == "postgresql":
+            connection.execute(sql.select(sql.func.pg_advisory_xact_lock(MIGRATION_LOCK)))
+        settings = config.Config(attributes={"connection": connection})
+        settings.set_main_option("script_location", "streamrl.store:migrations")
+        command.upgrade(settings, "head")

@@ -1,0 +1,91 @@
+"""Prompts, their revisions and their examinations. Rows here are only ever added."""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import msgspec
+from sqlalchemy import func
+
+from streamrl.messages import Job
+from streamrl.prompts import Conversation, Prompt, Revision, Split, as_text
+from streamrl.rubrics import Rubric
+from streamrl.store.database import Transaction
+from streamrl.store.schema import examinations, prompt_revisions, prompts
+from streamrl.tutoring import Examination
+
+IDS_A_QUERY = 10_000
+
+
+def add_prompts(tx: Transaction, split: Split, added: Sequence[Prompt]) -> None:
+    rows = [
+        {"prompt_id": prompt.id, "split": split, "position": position, "messages": prompt.messages}
+        for position, prompt in enumerate(added)
+    ]
+    tx.insert(prompts, rows)
+    seeds = [Revision(prompt.id, 0, prompt.messages, prompt.rubric) for prompt in added if prompt.rubric]
+    tx.insert(prompt_revisions, [_revision_row(seed, 0, None) for seed in seeds])
+
+
+def prompt_ids(tx: Transaction, split: Split) -> list[str]:
+    return tx.values(tx.select(prompts, "prompt_id", split=split).order_by(prompts.c.position))
+
+
+def seed_messages(tx: Transaction, prompt_id: str) -> Conversation:
+    messages: Conversation = msgspec.convert(
+        tx.value(tx.select(prompts, "messages", prompt_id=prompt_id)), Conversation
+    )
+    return messages
+
+
+def add_seed(tx: Transaction, prompt_id: str, rubric: Rubric) -> None:
+    seed = Revision(prompt_id, 0, seed_messages(tx, prompt_id), rubric)
+    tx.insert(prompt_revisions, [_revision_row(seed, 0, None)])
+
+
+def revision_of(tx: Transaction, job: Job) -> Revision:
+    [row] = tx.rows(tx.select(prompt_revisions, prompt_id=job.prompt_id, revision=job.revision))
+    return msgspec.convert(row | {"number": row["revision"], "constraint": row["constraint_text"]}, Revision)
+
+
+def latest_revisions(tx: Transaction, ids: Collection[str]) -> dict[str, int]:
+    """A prompt has none until it has a rubric."""
+    query = tx.select(prompt_revisions, "prompt_id", func.max(prompt_revisions.c.revision)).group_by("prompt_id")
+    wanted = list(ids)
+    latest: dict[str, int] = {}
+    for start in range(0, len(wanted), IDS_A_QUERY):
+        latest |= tx.pairs(query.where(prompt_revisions.c.prompt_id.in_(wanted[start : start + IDS_A_QUERY])))
+    return latest
+
+
+def add_examination(
+    tx: Transaction, job: Job, examination: Examination, pair: Sequence[str], policy_version: int | None
+) -> None:
+    advice = examination.advice
+    row = {
+        "job_key": job.key,
+        "prompt_id": job.prompt_id,
+        "revision": job.revision,
+        "round": job.round,
+        "step": job.step,
+        "outcome": examination.outcome,
+        "reasoning": advice and advice.reasoning,
+        "constraint_text": advice and advice.constraint,
+        "reason": examination.reason,
+    }
+    tx.insert(examinations, [row | dict(zip(("response_a", "response_b"), pair, strict=False))])
+    if examination.revision:
+        tx.insert(prompt_revisions, [_revision_row(examination.revision, job.step, policy_version)])
+
+
+def _revision_row(revision: Revision, step: int, policy_version: int | None) -> dict[str, Any]:
+    return {
+        "prompt_id": revision.prompt_id,
+        "revision": revision.number,
+        "edit": revision.edit,
+        "constraint_text": revision.constraint,
+        "prompt_text": as_text(revision.messages),
+        "messages": revision.messages,
+        "rubric": revision.rubric,
+        "step": step,
+        "policy_version": policy_version,
+    }

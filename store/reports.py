@@ -1,0 +1,116 @@
+"""Read-only summaries, for the commands and the metrics."""
+
+from typing import Any
+
+import msgspec
+from sqlalchemy import func
+
+from streamrl.messages import Purpose, Stage
+from streamrl.store import jobs, runs, schema, training
+from streamrl.store.database import Transaction
+from streamrl.store.schema import heldout_rewards, prompt_lineage, prompt_revisions, responses, steps, tutor_rounds
+
+Row = dict[str, Any]
+
+PACE_STEPS = 10
+
+
+class Ledger(msgspec.Struct, frozen=True):
+    """Counts of (epoch, prompt)."""
+
+    planned: int
+    trained: int
+    dropped: int
+    in_flight: int
+    not_started: int
+    balanced: bool
+
+
+class Progress(msgspec.Struct, frozen=True):
+    """Cheap enough to poll."""
+
+    run_id: str
+    state: runs.State
+    reason: str | None
+    step: int
+    planned_steps: int
+    seconds_left: float | None
+    waiting: dict[Stage, int]
+    blocking_stage: Stage | None
+    last_step: Row | None
+    last_round: Row | None
+
+
+def progress(tx: Transaction) -> Progress:
+    record, last = runs.get(tx), training.last_step(tx)
+    step = last["step"] if last else 0
+    pace = tx.value(tx.select(steps, func.avg(steps.c.seconds)).where(steps.c.step > step - PACE_STEPS))
+    latest_round = tx.value(tx.select(schema.examinations, func.max(schema.examinations.c.round)))
+    return Progress(
+        run_id=tx.run_id,
+        state=record.state,
+        reason=record.reason,
+        step=step,
+        planned_steps=record.planned_steps,
+        seconds_left=pace and pace * max(record.planned_steps - step, 0),
+        waiting=jobs.waiting(tx),
+        blocking_stage=jobs.blocking_stage(tx),
+        last_step=last,
+        last_round=next(iter(tx.rows(tx.select(tutor_rounds, round=latest_round or 0))), None),
+    )
+
+
+def ledger(tx: Transaction) -> Ledger:
+    """It balances when the jobs agree with the steps and batches that the learner recorded apart from them."""
+    table, version = schema.jobs, training.version(tx)
+    counting = tx.select(table, func.count(), purpose=Purpose.TRAIN)
+    trained = tx.value(counting.where(table.c.stage == Stage.DONE))
+    dropping = counting.where(table.c.stage == Stage.DROPPED)
+    dropped, in_flight = tx.value(dropping), tx.value(counting.where(table.c.stage.in_(jobs.ACTIVE)))
+    in_steps = tx.value(tx.select(steps, func.sum(steps.c.trained_groups))) or 0
+    batches = schema.batches
+    in_batches = tx.value(tx.select(batches, func.sum(batches.c.planned)).where(batches.c.step <= version)) or 0
+    balanced = trained == in_steps and trained + tx.value(dropping.where(table.c.step <= version)) == in_batches
+    planned = runs.get(tx).planned_groups
+    return Ledger(planned, trained, dropped, in_flight, max(planned - trained - dropped - in_flight, 0), balanced)
+
+
+def steps_after(tx: Transaction, step: int) -> list[Row]:
+    return tx.rows(tx.select(steps).where(steps.c.step > step).order_by(steps.c.step))
+
+
+def constraints_after(tx: Transaction, step: int) -> list[Row]:
+    """Those that are first trained on after `step`."""
+    table = prompt_revisions
+    query = tx.select(table, "prompt_id", "revision", "step", "constraint_text").where(table.c.step > step)
+    return tx.rows(query.order_by(table.c.created_at))
+
+
+def rounds(tx: Transaction) -> list[Row]:
+    return tx.rows(tx.select(tutor_rounds).order_by(tutor_rounds.c.round))
+
+
+def heldout(tx: Transaction) -> list[Row]:
+    return tx.rows(tx.select(heldout_rewards).order_by(heldout_rewards.c.version))
+
+
+def heldout_sample(tx: Transaction, version: int) -> Row | None:
+    """The first held-out prompt's first answer. It is the same prompt and seed at every version."""
+    prompt_id = tx.value(tx.select(schema.prompts, "prompt_id", split="heldout", position=0))
+    key = tx.value(tx.select(schema.jobs, "job_key", purpose=Purpose.EVALUATE, step=version, prompt_id=prompt_id))
+    text = tx.value(tx.select(prompt_revisions, "prompt_text", prompt_id=prompt_id, revision=0))
+    rows = tx.rows(tx.select(responses, "answer", "reward", job_key=key, response=0))
+    return rows[0] | {"prompt_text": text} if rows else None
+
+
+def lineage(tx: Transaction, prompt_id: str) -> list[Row]:
+    return tx.rows(tx.select(prompt_lineage, prompt_id=prompt_id).order_by(prompt_lineage.c.revision))
+
+
+def deepest_prompts(tx: Transaction, limit: int) -> list[Row]:
+    """Each prompt's latest revision, for those with the most."""
+    table, depth = prompt_revisions, func.max(prompt_revisions.c.revision)
+    training_ids = tx.select(schema.prompts, "prompt_id", split="train")
+    query = tx.select(table, "prompt_id", depth).where(table.c.prompt_id.in_(training_ids)).group_by("prompt_id")
+    deepest = tx.pairs(query.order_by(depth.desc(), func.max(table.c.step), "prompt_id").limit(limit))
+    return [lineage(tx, prompt_id)[-1] for prompt_id in deepest]

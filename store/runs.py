@@ -1,0 +1,74 @@
+"""A run's own row, and the leases that fence its scheduler and learner."""
+
+from enum import StrEnum
+from typing import Any
+
+import msgspec
+
+from streamrl.errors import FatalError
+from streamrl.messages import Role
+from streamrl.store.database import Transaction
+from streamrl.store.schema import leases, runs
+
+
+class State(StrEnum):
+    RUNNING = "running"
+    FINISHED = "finished"
+    FAILED = "failed"
+
+
+class RunRecord(msgspec.Struct, frozen=True):
+    settings: dict[str, Any]
+    planned_steps: int
+    planned_groups: int
+    state: State
+    reason: str | None
+
+
+class Lease(msgspec.Struct, frozen=True):
+    role: Role
+    number: int
+
+
+def find(tx: Transaction) -> RunRecord | None:
+    rows = tx.rows(tx.select(runs))
+    return msgspec.convert(rows[0], RunRecord) if rows else None
+
+
+def get(tx: Transaction) -> RunRecord:
+    if record := find(tx):
+        return record
+    raise FatalError(f"the store does not hold the run {tx.run_id}")
+
+
+def register(tx: Transaction, settings: dict[str, Any]) -> None:
+    tx.insert(runs, [{"settings": settings, "planned_steps": 0, "planned_groups": 0, "state": State.RUNNING}])
+    tx.insert(leases, [{"role": role, "number": 0} for role in (Role.SCHEDULER, Role.LEARNER)])
+
+
+def resume(tx: Transaction, steps: int, groups: int) -> None:
+    """A finished run stays finished, unless its plan has grown."""
+    record = get(tx)
+    if record.state is not State.FINISHED or steps > record.planned_steps:
+        tx.update(runs, {"planned_steps": steps, "planned_groups": groups, "state": State.RUNNING, "reason": None})
+
+
+def finish(tx: Transaction, lease: Lease) -> None:
+    check_lease(tx, lease)
+    tx.update(runs, {"state": State.FINISHED})
+
+
+def fail(tx: Transaction, reason: str) -> None:
+    tx.update(runs, {"state": State.FAILED, "reason": reason}, state=State.RUNNING)
+
+
+def take_lease(tx: Transaction, role: Role) -> Lease:
+    """The newest claimant always wins, so a restart never waits for a dead holder."""
+    tx.update(leases, {"number": leases.c.number + 1}, role=role)
+    return Lease(role, tx.value(tx.select(leases, "number", role=role)))
+
+
+def check_lease(tx: Transaction, lease: Lease) -> None:
+    # The row lock makes a takeover wait for this commit, or this commit fail after it.
+    if tx.value(tx.select(leases, "number", role=lease.role).with_for_update()) != lease.number:
+        raise FatalError(f"another {lease.role} has taken over this run")

@@ -1,0 +1,205 @@
+"""The tables. Triggers and views live in the migrations, and docs/store.md describes all three."""
+
+from datetime import UTC, datetime
+from typing import Any
+
+from sqlalchemy import (
+    JSON,
+    Boolean,
+    Column,
+    DateTime,
+    Double,
+    ForeignKey,
+    ForeignKeyConstraint,
+    Index,
+    Integer,
+    LargeBinary,
+    MetaData,
+    Table,
+    Text,
+    TypeDecorator,
+    UniqueConstraint,
+    column,
+    table,
+)
+
+REVISION = "0001"
+
+
+class Prose(TypeDecorator[str]):
+    """Text from a user or a model. PostgreSQL cannot hold NUL, so both databases get U+FFFD in its place."""
+
+    impl = Text
+    cache_ok = True
+
+    def process_bind_param(self, value: str | None, dialect: Any) -> str | None:
+        return value and value.replace("\0", "\ufffd")
+
+
+metadata = MetaData()
+
+
+def _now() -> datetime:
+    return datetime.now(UTC)
+
+
+def _run_table(name: str, *items: Any) -> Table:
+    return Table(name, metadata, Column("run_id", Text, ForeignKey("runs.run_id"), primary_key=True), *items)
+
+
+def _key(name: str, kind: Any) -> Column[Any]:
+    return Column(name, kind, primary_key=True, autoincrement=False)
+
+
+def _required(name: str, kind: Any) -> Column[Any]:
+    return Column(name, kind, nullable=False)
+
+
+def _created_at() -> Column[datetime]:
+    return Column("created_at", DateTime(timezone=True), nullable=False, default=_now)
+
+
+def _of_job() -> tuple[Any, ...]:
+    return _key("job_key", Text), ForeignKeyConstraint(["run_id", "job_key"], ["jobs.run_id", "jobs.job_key"])
+
+
+def _of_prompt() -> ForeignKeyConstraint:
+    return ForeignKeyConstraint(["run_id", "prompt_id"], ["prompts.run_id", "prompts.prompt_id"])
+
+
+runs = Table(
+    "runs",
+    metadata,
+    _key("run_id", Text),
+    _required("settings", JSON),
+    _required("planned_steps", Integer),
+    _required("planned_groups", Integer),
+    _required("state", Text),
+    Column("reason", Prose),
+    _created_at(),
+)
+
+leases = _run_table("leases", _key("role", Text), _required("number", Integer))
+
+prompts = _run_table(
+    "prompts",
+    _key("prompt_id", Text),
+    _required("split", Text),
+    _required("position", Integer),
+    _required("messages", JSON),
+    UniqueConstraint("run_id", "split", "position", name="prompts_in_order"),
+)
+
+prompt_revisions = _run_table(
+    "prompt_revisions",
+    _key("prompt_id", Text),
+    _key("revision", Integer),
+    _required("edit", Text),
+    Column("constraint_text", Prose),
+    _required("prompt_text", Prose),
+    _required("messages", JSON),
+    _required("rubric", JSON),
+    _required("step", Integer),
+    Column("policy_version", Integer),
+    _created_at(),
+    _of_prompt(),
+    Index("prompt_revisions_by_step", "run_id", "step"),
+)
+
+jobs = _run_table(
+    "jobs",
+    _key("job_key", Text),
+    _required("purpose", Text),
+    _required("prompt_id", Text),
+    _required("step", Integer),
+    Column("epoch", Integer),
+    Column("round", Integer),
+    Column("revision", Integer),
+    _required("min_version", Integer),
+    _required("stage", Text),
+    Column("attempts", Integer, nullable=False, default=0),
+    Column("reason", Prose),
+    Column("policy_version", Integer),
+    Column("reward_mean", Double),
+    Column("reward_std", Double),
+    Column("updated_at", DateTime(timezone=True), nullable=False, default=_now, onupdate=_now),
+    _of_prompt(),
+    UniqueConstraint("run_id", "prompt_id", "purpose", "epoch", name="jobs_once_an_epoch"),
+    Index("jobs_by_stage", "run_id", "stage", "purpose", "step"),
+    Index("jobs_by_step", "run_id", "step"),
+)
+
+token_payloads = _run_table("token_payloads", *_of_job(), _required("step", Integer), _required("payload", LargeBinary))
+
+responses = _run_table(
+    "responses",
+    *_of_job(),
+    _key("response", Integer),
+    _required("text", Prose),
+    _required("answer", Prose),
+    _required("tokens", Integer),
+    _required("truncated", Boolean),
+    Column("reward", Double),
+)
+
+verdicts = _run_table(
+    "verdicts",
+    *_of_job(),
+    _key("response", Integer),
+    _key("position", Integer),
+    _required("criterion", Prose),
+    _required("weight", Double),
+    Column("score", Double),
+    Column("reason", Prose),
+    Column("failure", Prose),
+)
+
+examinations = _run_table(
+    "examinations",
+    *_of_job(),
+    _required("prompt_id", Text),
+    _required("revision", Integer),
+    _required("round", Integer),
+    _required("step", Integer),
+    _required("outcome", Text),
+    Column("reasoning", Prose),
+    Column("constraint_text", Prose),
+    Column("reason", Prose),
+    Column("response_a", Prose),
+    Column("response_b", Prose),
+    _created_at(),
+    UniqueConstraint("run_id", "round", "prompt_id", name="examinations_once_a_round"),
+)
+
+batches = _run_table("batches", _key("step", Integer), _required("job_keys", JSON), _required("planned", Integer))
+
+steps = _run_table(
+    "steps",
+    _key("step", Integer),
+    _required("epoch", Integer),
+    _required("weights_folder", Text),
+    _required("trained_groups", Integer),
+    *(
+        Column(name, Double)
+        for name in ("reward_mean", "reward_variance", "flat_fraction", "truncated_fraction", "lag")
+    ),
+    *(_required(name, Integer) for name in ("tokens", "updates", "skipped_updates")),
+    *(_required(name, Double) for name in ("learning_rate", "loss", "kl", "entropy", "clip_fraction", "grad_norm")),
+    *(_required(name, Double) for name in ("sampler_mismatch", "seconds", "idle_seconds")),
+    _created_at(),
+)
+
+checkpoints = _run_table("checkpoints", _key("step", Integer), _required("folder", Text), _created_at())
+
+
+def _view(name: str, columns: str, **typed: Any) -> Any:
+    return table(name, *map(column, ["run_id", *columns.split()]), *(column(*item) for item in typed.items()))
+
+
+prompt_lineage = _view(
+    "prompt_lineage",
+    "prompt_id revision edit constraint_text prompt_text step policy_version visits reward_mean reward_std",
+    rubric=JSON,
+)
+tutor_rounds = _view("tutor_rounds", "round step examined modified declined refused failed modification_rate")
+heldout_rewards = _view("heldout_rewards", "version prompts scored reward_mean")

@@ -1,0 +1,1 @@
+"""Online RL for instruction following, with rubric rewards and a tutor."""

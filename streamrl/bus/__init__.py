@@ -1,0 +1,1 @@
+"""Two buses with one contract: NATS JetStream, and memory."""

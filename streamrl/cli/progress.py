@@ -1,0 +1,64 @@
+"""The progress bar. It reads the store, so it is the same wherever the workers run."""
+
+import asyncio
+from collections.abc import Coroutine
+from typing import Any, NoReturn
+
+from rich.progress import BarColumn, Progress, TextColumn
+
+from streamrl.cli.terminal import console, duration, number, one_line, say
+from streamrl.concurrency import first_of
+from streamrl.store import reports, training
+from streamrl.store.database import Transaction
+from streamrl.workers.run import Run
+
+REFRESH_SECONDS = 1.0
+
+
+async def showing(run: Run, work: Coroutine[Any, Any, None]) -> None:
+    columns = TextColumn("step {task.completed}/{task.total}"), BarColumn(None), TextColumn("{task.description}")
+    with Progress(
+        *columns, console=console, transient=True, disable=not console.is_terminal, auto_refresh=False
+    ) as bar:
+        display = _Display(run, bar, await run.store.read(training.version))
+        await first_of(work, display.keep_fresh())
+        await display.refresh()
+
+
+class _Display:
+    def __init__(self, run: Run, bar: Progress, step: int) -> None:
+        self._store = run.store
+        self._bar = bar
+        self._task = bar.add_task("", total=run.plan.steps, completed=step)
+        self._step = step
+        self._shown: set[tuple[str, int]] = set()
+
+    async def keep_fresh(self) -> NoReturn:
+        while True:
+            await self.refresh()
+            await asyncio.sleep(REFRESH_SECONDS)
+
+    async def refresh(self) -> None:
+        progress, steps, constraints = await self._store.read(self._news)
+        for row in constraints:
+            if (row["prompt_id"], row["revision"]) not in self._shown:
+                say(f"  + {row['prompt_id']}, from step {row['step']}: {one_line(row['constraint_text'])}", "cyan")
+        self._shown = {(row["prompt_id"], row["revision"]) for row in constraints}
+        self._step = progress.step
+        if not console.is_terminal:
+            for row in steps:
+                say(f"step {row['step']}/{progress.planned_steps}  {_figures(progress, row)}")
+        self._bar.update(
+            self._task, completed=progress.step, description=_figures(progress, progress.last_step or {}), refresh=True
+        )
+
+    def _news(self, tx: Transaction) -> tuple[reports.Progress, list[reports.Row], list[reports.Row]]:
+        return reports.progress(tx), reports.steps_after(tx, self._step), reports.constraints_after(tx, self._step)
+
+
+def _figures(progress: reports.Progress, step: reports.Row) -> str:
+    rate = (progress.last_round or {}).get("modification_rate")
+    return (
+        f"reward {number(step.get('reward_mean'))}  variance {number(step.get('reward_variance'), '.0f')}  "
+        f"modified {number(rate, '.0%')}  left {duration(progress.seconds_left)}"
+    )

@@ -1,0 +1,131 @@
+"""The commands that read a run: status and lineage, and the summary that ends training."""
+
+import os
+from pathlib import Path
+
+import msgspec
+from rich.table import Table
+
+from streamrl.cli.terminal import console, duration, number, one_line, print_json, say
+from streamrl.config_files import URL_VARIABLES
+from streamrl.errors import FatalError
+from streamrl.run_folder import RunFolder
+from streamrl.store import reports
+from streamrl.store.database import Store, open_database
+from streamrl.store.runs import State
+
+
+def open_store(folder: RunFolder) -> Store:
+    identity = folder.read_identity()
+    if not identity:
+        raise FatalError(f"{folder.path} is not a run's folder: it has no run.json")
+    # The folder never holds a password, so a URL from the environment goes first.
+    url = identity.store_url and (os.environ.get(URL_VARIABLES["store.url"]) or identity.store_url)
+    return Store(open_database(url, folder.database), identity.run_id)
+
+
+def status(path: Path, as_json: bool) -> None:
+    folder = RunFolder(path)
+    with open_store(folder).transaction() as tx:
+        progress, ledger, heldout = reports.progress(tx), reports.ledger(tx), reports.heldout(tx)
+    listings = [msgspec.json.decode(file.read_bytes())[0] for file in sorted(folder.metrics.glob("*.json"))]
+    endpoints = [
+        {"worker": each["labels"]["worker"], "url": f"http://{each['targets'][0]}/metrics"} for each in listings
+    ]
+    if as_json:
+        print_json(msgspec.structs.asdict(progress) | {"ledger": ledger, "heldout": heldout, "metrics": endpoints})
+        return
+
+    state = "unfinished" if progress.state is State.RUNNING else progress.state
+    say(f"{progress.run_id}: {state}, step {progress.step} of {progress.planned_steps}", "bold")
+    if progress.reason:
+        say(f"reason     {progress.reason}")
+    if progress.state is State.RUNNING:
+        queues = ", ".join(f"{stage} {count}" for stage, count in progress.waiting.items())
+        say(f"waiting    for the {progress.blocking_stage or 'scheduler'} (jobs: {queues})")
+        say(f"time left  {duration(progress.seconds_left)}")
+    say(f"ledger     {_ledger_line(ledger)}")
+    if step := progress.last_step:
+        reward, variance = number(step["reward_mean"]), number(step["reward_variance"])
+        say(f"last step  reward {reward}, variance {variance}, KL {step['kl']:.4f}, {step['seconds']:.1f} s")
+    if progress.last_round:
+        say(f"tutor      {_round_line(progress.last_round)}")
+    for row in heldout:
+        say(f"held out   {_heldout_line(row)}")
+    for endpoint in endpoints:
+        say(f"metrics    {endpoint['url']} ({endpoint['worker']})")
+
+
+def lineage(path: Path, prompt_id: str | None, limit: int, as_json: bool) -> None:
+    with open_store(RunFolder(path)).transaction() as tx:
+        rows = reports.lineage(tx, prompt_id) if prompt_id else reports.deepest_prompts(tx, limit)
+    if prompt_id and not rows:
+        raise FatalError(f"the run has no revision of a prompt {prompt_id}; `streamrl lineage {path}` lists prompts")
+    if as_json:
+        print_json(rows)
+    elif prompt_id:
+        _print_lineage(rows)
+    else:
+        table = Table("prompt", "revision", "reward", "latest text", box=None)
+        table.columns[0].no_wrap = True
+        for row in rows:
+            table.add_row(
+                row["prompt_id"], str(row["revision"]), number(row["reward_mean"]), one_line(row["prompt_text"])
+            )
+        console.print(table)
+
+
+def summary(store: Store, folder: RunFolder) -> None:
+    with store.transaction() as tx:
+        say(f"\nFinished: {_ledger_line(reports.ledger(tx))}", "bold")
+        for row in reports.rounds(tx)[-3:]:
+            say(f"Tutor {_round_line(row)}")
+        if evaluations := reports.heldout(tx):
+            before, after = evaluations[0], evaluations[-1]
+            say(
+                f"\nHeld-out reward: {number(before['reward_mean'])} before, {number(after['reward_mean'])} after",
+                "bold",
+            )
+            for label, row in (("before", before), ("after", after)):
+                if row["scored"] < row["prompts"]:
+                    say(f"  only part was scored {label}: {_heldout_line(row)}")
+                if sample := reports.heldout_sample(tx, row["version"]):
+                    if row is before:
+                        say(f"  prompt: {one_line(sample['prompt_text'])}")
+                    say(f"  {label} (reward {number(sample['reward'], '.0f')}): {one_line(sample['answer'])}")
+        for deepest in reports.deepest_prompts(tx, 1):
+            say()
+            _print_lineage(reports.lineage(tx, deepest["prompt_id"]))
+    say(f"\nNext: streamrl status {folder.path}; streamrl lineage RUN; streamrl export model RUN OUT")
+
+
+def _print_lineage(revisions: list[reports.Row]) -> None:
+    say(f"Lineage of {revisions[0]['prompt_id']}", "bold")
+    earlier = 0
+    for row in revisions:
+        origin = f"appended for step {row['step']}" if row["revision"] else "the seed"
+        rewards = (
+            f"reward {number(row['reward_mean'])}, std {number(row['reward_std'])}, groups trained: {row['visits']}"
+        )
+        say(f"  revision {row['revision']}, {origin} ({rewards})")
+        say(f"    {one_line(row['constraint_text'] or row['prompt_text'], 1000)}", "cyan")
+        for criterion in row["rubric"][earlier:]:
+            checked = " (checked)" if criterion.get("check") else ""
+            say(f"    {criterion['weight']:>5g}  {one_line(criterion['criterion'])}{checked}")
+        earlier = len(row["rubric"])
+
+
+def _ledger_line(ledger: reports.Ledger) -> str:
+    return (
+        f"{ledger.trained} of {ledger.planned} groups trained, {ledger.dropped} dropped, {ledger.in_flight} in flight; "
+        + ("the ledger balances" if ledger.balanced else "THE LEDGER DOES NOT BALANCE")
+    )
+
+
+def _round_line(row: reports.Row) -> str:
+    outcomes = ", ".join(f"{row[outcome]} {outcome}" for outcome in ("modified", "declined", "refused", "failed"))
+    return f"round {row['round']}: {outcomes}"
+
+
+def _heldout_line(row: reports.Row) -> str:
+    return f"{number(row['reward_mean'])} at version {row['version']}, over {row['scored']} of {row['prompts']} prompts"

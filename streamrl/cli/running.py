@@ -1,0 +1,107 @@
+"""The commands that run workers: train, up and worker."""
+
+import asyncio
+import shutil
+import signal
+from collections.abc import AsyncIterator, Coroutine, Iterator, Sequence
+from contextlib import aclosing, asynccontextmanager, contextmanager
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from streamrl.bus.base import Bus
+from streamrl.bus.jetstream import JetStreamBus
+from streamrl.bus.memory import MemoryBus
+from streamrl.cli import progress, reporting, supervisor, terminal
+from streamrl.concurrency import first_of
+from streamrl.config import Config
+from streamrl.config_files import load_config
+from streamrl.engines.pool import Engines
+from streamrl.errors import FATAL_EXIT_CODE, FatalError
+from streamrl.hub import model_folder
+from streamrl.messages import Role
+from streamrl.run_folder import RunFolder
+from streamrl.workers.hosting import host, serving_metrics
+from streamrl.workers.run import Run, open_run
+
+
+async def train(source: str, overrides: Sequence[str]) -> None:
+    async with _leading(load_config(source, overrides)) as run, _open_bus(run) as bus:
+        with serving_metrics(run, "train"):
+            await progress.showing(run, host(run, bus, list(Role), Engines()))
+    reporting.summary(run.store, run.folder)
+
+
+async def up(source: str, overrides: Sequence[str]) -> None:
+    config = load_config(source, overrides)
+    nats_server = None if config.bus.url else supervisor.find_nats_server()
+    async with _leading(config) as run:
+        await progress.showing(run, supervisor.supervise(run, source, overrides, nats_server))
+    reporting.summary(run.store, run.folder)
+
+
+async def worker(role: Role, source: str, overrides: Sequence[str]) -> None:
+    config = load_config(source, overrides)
+    if not config.bus.url:
+        raise FatalError("a worker needs a NATS server; set bus.url or STREAMRL_BUS_URL")
+    await _check_bus(config)
+    run = await asyncio.to_thread(open_run, config)
+    async with _open_bus(run) as bus:
+        with serving_metrics(run, role):
+            await host(run, bus, [role], Engines())
+
+
+def until_stopped(command: Coroutine[Any, Any, None]) -> None:
+    """Run a command. On a signal it hands back its jobs, and on any early end it leaves without waiting for threads."""
+
+    async def main() -> None:
+        signals: asyncio.Queue[int] = asyncio.Queue()
+        for number in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
+        try:
+            if received := await first_of(command, signals.get()):
+                terminal.exit_now(128 + received, "Stopped. The same command resumes the run.")
+        except FatalError as error:
+            terminal.exit_now(FATAL_EXIT_CODE, f"error: {error}")
+
+    asyncio.run(main())
+
+
+@asynccontextmanager
+async def _leading(config: Config) -> AsyncIterator[Run]:
+    """Open a run for the one command that starts all of its workers."""
+    await _check_bus(config)
+    with _alone_in(RunFolder(config.run.dir)):
+        run = await asyncio.to_thread(open_run, config)
+        shutil.rmtree(run.folder.metrics, ignore_errors=True)
+        terminal.say(f"{run.folder.path}: {run.plan.steps} steps of {config.policy.model}", "bold")
+        for model in (config.policy.model, config.judge.model, config.tutor.model):
+            await asyncio.to_thread(model_folder, model, weights=True)
+        yield run
+
+
+@contextmanager
+def _alone_in(folder: RunFolder) -> Iterator[None]:
+    folder.create()
+    lock = FileLock(folder.path / "leader.lock", blocking=False)
+    try:
+        lock.acquire()
+    except Timeout:
+        raise FatalError(f"{folder.path} is in use by another streamrl train or up") from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+async def _check_bus(config: Config) -> None:
+    if config.bus.url:
+        await (await JetStreamBus.connect(config.bus, "check")).aclose()
+
+
+@asynccontextmanager
+async def _open_bus(run: Run) -> AsyncIterator[Bus]:
+    config = run.config.bus
+    bus: Bus = await JetStreamBus.connect(config, run.store.run_id) if config.url else MemoryBus()
+    async with aclosing(bus):
+        yield bus

@@ -1,0 +1,102 @@
+"""`streamrl up`: a process for each worker, restarted if it dies, and a private NATS server if none is named."""
+
+import asyncio
+import os
+import secrets
+import shutil
+import socket
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import structlog
+
+from streamrl.cli.processes import child, last_line
+from streamrl.concurrency import all_of, first_of
+from streamrl.config_files import URL_VARIABLES
+from streamrl.errors import FATAL_EXIT_CODE, FatalError
+from streamrl.messages import Role
+from streamrl.workers.run import Run
+
+QUICK_DEATHS_LIMIT = 5
+STEADY_SECONDS = 600
+NATS_START_SECONDS = 15
+
+log = structlog.get_logger()
+
+
+def find_nats_server() -> str:
+    # Debian puts it in /usr/sbin, which is not on an ordinary user's PATH.
+    if path := shutil.which("nats-server", path=os.environ.get("PATH", "") + os.pathsep + "/usr/sbin"):
+        return path
+    raise FatalError("nats-server is not installed; install it (apt install nats-server), or set bus.url")
+
+
+async def supervise(run: Run, source: str, overrides: Sequence[str], nats_server: str | None) -> None:
+    if not nats_server:
+        await _run_workers(run, source, overrides, run.config.bus.url)
+        return
+    port, token = _free_port(), "t" + secrets.token_hex(16)
+
+    async def workers_once_listening() -> None:
+        await _wait_for_port(port, run.folder.logs / "nats.log")
+        await _run_workers(run, source, overrides, f"nats://{token}@127.0.0.1:{port}")
+
+    await first_of(workers_once_listening(), _run_nats(run, nats_server, port, token))
+
+
+async def _run_nats(run: Run, program: str, port: int, token: str) -> None:
+    # Starting empty spares the wait for a dead run's deliveries to expire; the scheduler resends every job.
+    folder = run.folder.path / "nats"
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir()
+    (folder / "nats.conf").write_text("authorization { token: $STREAMRL_NATS_TOKEN }\n")
+    command = [program, "-c", str(folder / "nats.conf"), "-js", "-sd", str(folder), "-a", "127.0.0.1", "-p", str(port)]
+    await keep_running(command, {"STREAMRL_NATS_TOKEN": token}, run.folder.logs / "nats.log", may_finish=False)
+
+
+async def _run_workers(run: Run, source: str, overrides: Sequence[str], bus_url: str) -> None:
+    config = run.config
+    environment = {URL_VARIABLES["bus.url"]: bus_url, URL_VARIABLES["store.url"]: config.store.url}
+    # Workers share the cores, and an idle OpenMP thread that spins takes them from the others.
+    environment["OMP_WAIT_POLICY"] = os.environ.get("OMP_WAIT_POLICY", "PASSIVE")
+    replicas = [(role, number) for role in Role for number in range(1, getattr(config.workers, role, 1) + 1)]
+    workers = []
+    for index, (role, number) in enumerate(replicas):
+        settings = [*overrides, f"metrics.port={config.metrics.port and config.metrics.port + index}"]
+        command = [sys.executable, "-P", "-m", "streamrl", "worker", role, source, *(f"--set={s}" for s in settings)]
+        workers.append(keep_running(command, environment, run.folder.logs / f"{role}-{number}.log", may_finish=True))
+    await all_of(*workers)
+
+
+async def keep_running(
+    command: Sequence[str], environment: Mapping[str, str], output: Path, *, may_finish: bool
+) -> None:
+    quick_deaths = 0
+    while True:
+        started = time.monotonic()
+        async with child(command, environment, output) as process:
+            code = await process.wait()
+        if code == 0 and may_finish:
+            return
+        quick_deaths = quick_deaths + 1 if time.monotonic() - started < STEADY_SECONDS else 1
+        if code == FATAL_EXIT_CODE or quick_deaths == QUICK_DEATHS_LIMIT:
+            raise FatalError(f"{output.stem} stopped: {last_line(output).removeprefix('error: ')} (see {output})")
+        log.warning("a process died, and is being restarted", process=output.stem, code=code, log=str(output))
+        await asyncio.sleep(1)
+
+
+def _free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return int(probe.getsockname()[1])
+
+
+async def _wait_for_port(port: int, output: Path) -> None:
+    deadline = time.monotonic() + NATS_START_SECONDS
+    while time.monotonic() < deadline:
+        with socket.socket() as probe:
+            if probe.connect_ex(("127.0.0.1", port)) == 0:
+                return
+        await asyncio.sleep(0.05)
+    raise FatalError(f"nats-server did not start; see {output}")

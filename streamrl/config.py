@@ -1,0 +1,144 @@
+"""Every setting, with its type, limits, default and meaning. docs/configuration.md is generated from here."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct, field
+
+Positive = Annotated[int, Meta(ge=1, le=10**9)]
+Natural = Annotated[int, Meta(ge=0, le=10**9)]
+Amount = Annotated[float, Meta(ge=0, le=1e9)]
+PositiveAmount = Annotated[float, Meta(gt=0, le=1e9)]
+Share = Annotated[float, Meta(gt=0, le=1)]
+Temperature = Annotated[float, Meta(ge=0.01, le=2)]
+Device = Annotated[str, Meta(pattern=r"^(auto|cpu|cuda(:\d+)?)$")]
+
+
+def doc(description: str, *, path: bool = False, fixed: bool = False) -> Meta:
+    """`path`: relative to the config file. `fixed`: shapes the result, so a run cannot resume with another value."""
+    return Meta(description=description, extra={"path": path, "fixed": fixed})
+
+
+class Section(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
+    pass
+
+
+class RunConfig(Section, frozen=True):
+    dir: Annotated[str, doc("The run's folder, shared by all workers. Default: `runs/<config name>`.", path=True)] = ""
+    seed: Annotated[Natural, doc("Seeds the plan and all sampling.", fixed=True)] = 0
+    templates: Annotated[str, doc("A folder of templates that replace the built-in ones.", path=True)] = ""
+    job_seconds: Annotated[PositiveAmount, doc("The deadline for one attempt at a job.")] = 3600
+    job_attempts: Annotated[Positive, doc("Failed attempts before a job is dropped. A crash is not one.")] = 3
+    stall_seconds: Annotated[PositiveAmount, doc("The run stops after this long without progress.")] = 7200
+
+
+class DataConfig(Section, frozen=True):
+    path: Annotated[str, doc("The training prompts, as JSONL.", path=True)] = ""
+    heldout: Annotated[str, doc("Prompts scored before and after training. Empty for none.", path=True)] = ""
+    limit: Annotated[Positive | None, doc("Train on a seeded sample of this many prompts.", fixed=True)] = None
+    max_prompt_tokens: Annotated[
+        Positive, doc("Longer prompts are skipped, and no constraint may take a prompt past it.", fixed=True)
+    ] = 8192
+
+
+class ModelConfig(Section, frozen=True):
+    model: Annotated[str, doc("A Hugging Face model name, or a folder.", fixed=True)] = ""
+    thinking: Annotated[bool, doc("Let a model that can think do so.", fixed=True)] = True
+    device: Annotated[Device, doc("Where the local engine runs: `auto`, `cpu`, `cuda` or `cuda:N`.")] = "auto"
+    cache_tokens: Annotated[Positive, doc("The local engine's key-value cache, in tokens.")] = 65536
+    jobs: Annotated[Positive, doc("Jobs that one worker holds at a time.")] = 16
+
+
+class AdvisorConfig(ModelConfig, frozen=True):
+    max_tokens: Annotated[Positive, doc("The longest reply, thinking included.")] = 4096
+    temperature: Annotated[Temperature, doc("Sampling temperature.", fixed=True)] = 0.6
+    top_p: Annotated[Share, doc("Nucleus sampling; 1 is off.", fixed=True)] = 0.95
+    top_k: Annotated[Natural, doc("Top-k sampling; 0 is off.", fixed=True)] = 20
+    reason_chars: Annotated[Positive, doc("The longest explanation before a verdict, apart from thinking.")] = 1000
+    attempts: Annotated[Positive, doc("Tries for a usable reply before the call counts as failed.")] = 3
+
+
+class JudgeConfig(AdvisorConfig, frozen=True):
+    kind: Annotated[
+        Literal["reasoning", "logit"],
+        doc("`reasoning` writes a reason and a score; `logit` reads the score from one token.", fixed=True),
+    ] = "reasoning"
+
+
+class TutorConfig(AdvisorConfig, frozen=True):
+    model: Annotated[str, doc("A Hugging Face model name, or a folder. Default: the judge's.", fixed=True)] = ""
+    max_tokens: Annotated[Positive, doc("The longest reply, thinking included.")] = 8192
+    trigger: Annotated[Literal["pairwise", "none"], doc("Which prompts to change.", fixed=True)] = "pairwise"
+    edit: Annotated[Literal["append"], doc("How to change them.", fixed=True)] = "append"
+    every: Annotated[Positive | None, doc("Steps in a round. Default: an epoch's.", fixed=True)] = None
+    start: Annotated[Positive, doc("The first step of the first round.", fixed=True)] = 1
+    lead: Annotated[Natural, doc("How many steps before its rollouts a prompt's pair may be sampled.")] = 2
+    max_criteria: Annotated[int, Meta(ge=1, le=50), doc("The most criteria in a generated rubric.")] = 20
+
+
+class SamplingConfig(Section, frozen=True):
+    group_size: Annotated[int, Meta(ge=2, le=1024), doc("Rollouts for each training prompt.", fixed=True)] = 8
+    heldout_size: Annotated[int, Meta(ge=1, le=1024), doc("Rollouts for each held-out prompt.", fixed=True)] = 4
+    max_tokens: Annotated[Positive, doc("The longest rollout, thinking included.", fixed=True)] = 4096
+    temperature: Annotated[Temperature, doc("For sampling, and for the loss's log-probs.", fixed=True)] = 0.6
+    top_p: Annotated[Share, doc("Nucleus sampling; 1 is off.", fixed=True)] = 0.95
+    top_k: Annotated[Natural, doc("Top-k sampling; 0 is off.", fixed=True)] = 20
+
+
+class TrainConfig(Section, frozen=True):
+    epochs: Annotated[Positive, doc("Passes over the prompts. Raise it to continue a finished run.")] = 3
+    max_steps: Annotated[Positive | None, doc("Stop after this many steps.")] = None
+    batch_prompts: Annotated[Positive, doc("Prompts in a step.", fixed=True)] = 32
+    minibatch_prompts: Annotated[Positive, doc("Prompts in an optimizer update.", fixed=True)] = 8
+    max_lag: Annotated[Natural, doc("How many versions old a rollout may be; 0 is synchronous.", fixed=True)] = 2
+    learning_rate: Annotated[PositiveAmount, doc("AdamW's, constant after the warm-up.", fixed=True)] = 5e-6
+    warmup_steps: Annotated[Natural, doc("Steps, not updates, of linear warm-up.", fixed=True)] = 25
+    weight_decay: Annotated[Amount, doc("AdamW's.", fixed=True)] = 0.01
+    max_grad_norm: Annotated[PositiveAmount, doc("Gradients are scaled down to this norm.", fixed=True)] = 1.0
+    clip: Annotated[Share, doc("How far a token's ratio may move from 1, either way.", fixed=True)] = 0.2
+    kl: Annotated[Amount, doc("The weight of the KL term to the starting model.", fixed=True)] = 0.001
+    sampler_weight_cap: Annotated[
+        float, Meta(ge=1, le=1e9), doc("The largest correction for a stale or inexact sampler.", fixed=True)
+    ] = 2.0
+    std_floor: Annotated[Amount, doc("The least std that divides an advantage, in reward points.", fixed=True)] = 3.0
+    truncated: Annotated[
+        Literal["train", "mask"], doc("Whether rollouts that hit `sampling.max_tokens` enter the loss.", fixed=True)
+    ] = "train"
+    device: Annotated[Device, doc("Where the learner runs: `auto`, `cpu`, `cuda` or `cuda:N`.")] = "auto"
+    microbatch_tokens: Annotated[Positive, doc("Tokens in one forward pass. It changes memory, not results.")] = 16384
+    recompute_activations: Annotated[bool, doc("Save memory by running each layer twice.")] = True
+    checkpoint_every: Annotated[Positive, doc("Steps between checkpoints. A crash replays at most this many.")] = 10
+    keep_checkpoints: Annotated[Positive, doc("How many checkpoints stay on disk.")] = 2
+
+
+class WorkersConfig(Section, frozen=True):
+    rollout: Annotated[int, Meta(ge=1, le=256), doc("Rollout processes that `streamrl up` starts.")] = 1
+    judge: Annotated[int, Meta(ge=1, le=256), doc("Judge processes that `streamrl up` starts.")] = 1
+    tutor: Annotated[int, Meta(ge=1, le=256), doc("Tutor processes that `streamrl up` starts.")] = 1
+
+
+class BusConfig(Section, frozen=True):
+    url: Annotated[str, doc("A NATS server with JetStream. Default: `$STREAMRL_BUS_URL`, or a private bus.")] = ""
+    ack_seconds: Annotated[PositiveAmount, doc("How long after a worker dies its jobs go to another.")] = 15
+
+
+class StoreConfig(Section, frozen=True):
+    url: Annotated[str, doc("An SQLite or PostgreSQL URL. Default: `$STREAMRL_STORE_URL`, or `RUN/store.db`.")] = ""
+
+
+class MetricsConfig(Section, frozen=True):
+    host: Annotated[str, doc("The address on which each process serves `/metrics`.")] = "127.0.0.1"
+    port: Annotated[int, Meta(ge=0, le=65535), doc("Its port; `up` counts upwards from it. 0 takes any free port.")] = 0
+
+
+class Config(Section, frozen=True):
+    run: RunConfig = field(default_factory=RunConfig)
+    data: DataConfig = field(default_factory=DataConfig)
+    policy: ModelConfig = field(default_factory=ModelConfig)
+    judge: JudgeConfig = field(default_factory=JudgeConfig)
+    tutor: TutorConfig = field(default_factory=TutorConfig)
+    sampling: SamplingConfig = field(default_factory=SamplingConfig)
+    train: TrainConfig = field(default_factory=TrainConfig)
+    workers: WorkersConfig = field(default_factory=WorkersConfig)
+    bus: BusConfig = field(default_factory=BusConfig)
+    store: StoreConfig = field(default_factory=StoreConfig)
+    metrics: MetricsConfig = field(default_factory=MetricsConfig)

@@ -1,0 +1,84 @@
+"""What the workers need from an engine."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, Protocol, TypeVar
+
+import msgspec
+from tenacity import AsyncRetrying, retry_if_exception_type, stop_after_attempt
+
+from streamrl.config import AdvisorConfig, SamplingConfig
+from streamrl.errors import BadReplyError
+from streamrl.messages import Rollout
+from streamrl.prompts import Conversation
+from streamrl.seeds import derive_seed
+
+T = TypeVar("T")
+
+
+class Sampling(msgspec.Struct, frozen=True):
+    """The whole distribution to sample from. An engine takes nothing from a model's generation config."""
+
+    max_tokens: int
+    temperature: float
+    top_p: float
+    top_k: int
+
+    @classmethod
+    def of(cls, config: SamplingConfig | AdvisorConfig) -> "Sampling":
+        return cls(config.max_tokens, config.temperature, config.top_p, config.top_k)
+
+
+class Regex(msgspec.Struct, frozen=True):
+    pattern: str
+
+
+class JsonSchema(msgspec.Struct, frozen=True):
+    schema: dict[str, Any]
+
+
+Form = Regex | JsonSchema
+
+
+class Question(msgspec.Struct, frozen=True):
+    messages: Conversation
+    form: Form
+    """Binds the answer only, so that the model can think first."""
+    sampling: Sampling
+    think: bool
+    seed: int
+
+
+class Sampler(Protocol):
+    """The policy: token ids in, token ids out."""
+
+    async def sample(self, prompt_ids: list[int], sampling: Sampling, seeds: Sequence[int]) -> list[Rollout]:
+        """One rollout for each seed."""
+
+    async def follow(self, version: int, folder: Path) -> None:
+        """Serve these weights, unless newer ones are served already. Running rollouts continue."""
+
+
+class Advisor(Protocol):
+    """A frozen model: messages in, text or probabilities out."""
+
+    async def answer(self, question: Question) -> str:
+        """The reply without its thinking. One that was cut off raises BadReplyError."""
+
+    async def choose(self, conversations: Sequence[Conversation], choices: Sequence[str]) -> list[list[float]]:
+        """For each conversation, the probabilities of one-token replies, normalised over `choices`."""
+
+
+async def ask(
+    advisor: Advisor, config: AdvisorConfig, messages: Conversation, form: Form, parse: Callable[[str], T], seed: int
+) -> T:
+    """Ask until a reply parses, with a new seed each time."""
+    retrying = AsyncRetrying(
+        retry=retry_if_exception_type(BadReplyError), stop=stop_after_attempt(config.attempts), reraise=True
+    )
+    async for attempt in retrying:
+        with attempt:
+            attempt_seed = derive_seed(seed, attempt.retry_state.attempt_number)
+            question = Question(messages, form, Sampling.of(config), config.thinking, attempt_seed)
+            parsed = parse(await advisor.answer(question))
+    return parsed

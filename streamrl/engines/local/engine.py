@@ -1,0 +1,119 @@
+"""The local engine, as both sampler and advisor."""
+
+import asyncio
+import random
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+import torch
+from msgspec.structs import replace
+
+from streamrl import metrics
+from streamrl.config import ModelConfig
+from streamrl.engines.base import Question, Sampling
+from streamrl.engines.local.decoder import PREFILL_TOKENS, Decoder, Row
+from streamrl.engines.local.guidance import Guides
+from streamrl.errors import BadReplyError, ContextOverflowError
+from streamrl.messages import Rollout
+from streamrl.modeling.attention import tree_states
+from streamrl.modeling.devices import Device, open_device
+from streamrl.modeling.loading import load_model
+from streamrl.modeling.tree import build_tree, split_by_budget
+from streamrl.modeling.weights import read_weights
+from streamrl.prompts import Conversation
+from streamrl.tokenizer import load_tokenizer
+
+
+class LocalEngine:
+    def __init__(self, config: ModelConfig, device: Device) -> None:
+        self._device = device
+        self._tokenizer = load_tokenizer(config.model)
+        self._model = load_model(config.model, device.torch, device.dtype)
+        self._decoder = Decoder(self._model, self._tokenizer.stop_ids, config.cache_tokens)
+        self._results: dict[Row, asyncio.Future[None]] = {}
+        self._driver: asyncio.Task[None] | None = None
+
+    @classmethod
+    async def open(cls, config: ModelConfig) -> "LocalEngine":
+        device = open_device(config.device)
+        return await device.run(cls, config, device)
+
+    async def sample(self, prompt_ids: list[int], sampling: Sampling, seeds: Sequence[int]) -> list[Rollout]:
+        self._check_fits(len(prompt_ids) + sampling.max_tokens)
+        rows = [Row(prompt_ids, sampling, random.Random(seed)) for seed in seeds]
+        await self._generate(rows)
+        return [Rollout(row.token_ids, row.logprobs, row.version, truncated=not row.stopped) for row in rows]
+
+    async def follow(self, version: int, folder: Path) -> None:
+        if version > self._decoder.version:
+            await self._device.run(self._load, version, folder)
+
+    async def answer(self, question: Question) -> str:
+        prompt_ids = await self._device.run(self._tokenizer.encode_chat, question.messages, think=question.think)
+        self._check_fits(len(prompt_ids) + 1)
+        room = min(question.sampling.max_tokens, self._tokenizer.context - len(prompt_ids))
+        guide = await self._device.run(lambda: self._guides.start(question.form, prompt_ids, think=question.think))
+        row = Row(prompt_ids, replace(question.sampling, max_tokens=room), random.Random(question.seed), guide)
+        await self._generate([row])
+        if not row.stopped:
+            self._check_fits(len(prompt_ids) + question.sampling.max_tokens)
+            raise BadReplyError(f"the reply was cut off at max_tokens = {room}")
+        return self._tokenizer.answer(prompt_ids, self._tokenizer.decode(row.token_ids))
+
+    async def choose(self, conversations: Sequence[Conversation], choices: Sequence[str]) -> list[list[float]]:
+        return await self._device.run(self._choose, conversations, choices)
+
+    @torch.no_grad()
+    def _choose(self, conversations: Sequence[Conversation], choices: Sequence[str]) -> list[list[float]]:
+        prompts = [self._tokenizer.encode_chat(messages, think=False) for messages in conversations]
+        self._check_fits(max(map(len, prompts)))
+        tokens = [self._tokenizer.encode(choice)[-1] for choice in choices]
+        probabilities = []
+        for part in split_by_budget(prompts, self._tokenizer.context + PREFILL_TOKENS):
+            tree = build_tree(prompts[part])
+            states = tree_states(self._model, tree, np.array([path[-1] for path in tree.paths]))
+            probabilities += self._model.get_output_embeddings()(states)[:, tokens].float().softmax(-1).tolist()
+        metrics.count_tokens(prompt=sum(map(len, prompts)), generated=0)
+        return probabilities
+
+    @cached_property
+    def _guides(self) -> Guides:
+        return Guides(self._tokenizer, self._model.config.vocab_size)
+
+    def _load(self, version: int, folder: Path) -> None:
+        if version > self._decoder.version:
+            read_weights(self._model, folder)
+            self._decoder.version = version
+
+    def _check_fits(self, tokens: int) -> None:
+        if tokens > self._tokenizer.context:
+            raise ContextOverflowError(f"{tokens} tokens do not fit the model's context of {self._tokenizer.context}")
+
+    async def _generate(self, rows: list[Row]) -> None:
+        results = {row: asyncio.get_running_loop().create_future() for row in rows}
+        self._results |= results
+        self._decoder.waiting.extend(rows)
+        if self._driver is None or self._driver.done():
+            self._driver = asyncio.create_task(self._drive())
+        try:
+            await asyncio.gather(*results.values())
+        finally:
+            for row in rows:
+                row.abandoned = True
+                del self._results[row]
+        metrics.count_tokens(
+            prompt=sum(len(row.prompt_ids) for row in rows), generated=sum(len(row.token_ids) for row in rows)
+        )
+
+    async def _drive(self) -> None:
+        while any(not result.done() for result in self._results.values()):
+            failure = None
+            try:
+                ended = await self._device.run(self._decoder.advance)
+            except Exception as error:
+                ended, failure = self._decoder.reset(), error
+            for row in ended:
+                if (result := self._results.get(row)) and not result.done():
+                    result.set_exception(failure) if failure else result.set_result(None)

@@ -1,0 +1,43 @@
+"""Finding a model's files, in a folder or on the Hugging Face hub."""
+
+import sys
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import snapshot_download
+from huggingface_hub.errors import HFValidationError
+from huggingface_hub.utils.tqdm import tqdm
+
+from streamrl.errors import FatalError, first_line
+
+DESCRIPTION_FILES = ["*.json", "*.jinja", "merges.txt", "*.model"]
+WEIGHT_FILES = ["model*.safetensors"]
+
+
+class _Bar(tqdm):
+    """Shown only on a terminal, and only for a download that takes a while."""
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options | {"delay": 2, "leave": False, "disable": not sys.stderr.isatty()})
+
+
+@cache
+def model_folder(model: str, *, weights: bool) -> Path:
+    """Without `weights`, only the config and the tokenizer are downloaded."""
+    folder = Path(model)
+    if not folder.is_dir():
+        try:
+            patterns = DESCRIPTION_FILES + (WEIGHT_FILES if weights else [])
+            folder = Path(snapshot_download(model, allow_patterns=patterns, ignore_patterns=["*/*"], tqdm_class=_Bar))
+        except HFValidationError:
+            raise FatalError(f"unknown model {model}: there is no such folder") from None
+        except OSError as error:
+            raise FatalError(
+                f"unknown model {model}: it is not a folder, and the Hugging Face hub did not serve it "
+                f"({first_line(error)}); check the name, the network and HF_TOKEN"
+            ) from None
+    for needed in ["config.json", "tokenizer.json", *(WEIGHT_FILES if weights else [])]:
+        if not any(folder.glob(needed)):
+            raise FatalError(f"{model} is not a usable model: it has no {needed}")
+    return folder

@@ -1,0 +1,1 @@
+"""GRPO: the loss, and the trainer that applies it."""

@@ -1,0 +1,47 @@
+"""Prometheus metrics. Each worker counts its own work; only the scheduler reports on the run as a whole."""
+
+from contextvars import ContextVar
+
+from prometheus_client import Counter, Gauge, Histogram
+
+# Several roles share a process, and sometimes an engine, under `streamrl train`.
+current_role: ContextVar[str] = ContextVar("role", default="none")
+
+JOBS = Counter("streamrl_jobs", "Jobs handled, by result: done, repeated or failed", ["role", "result"])
+JOB_SECONDS = Histogram(
+    "streamrl_job_seconds",
+    "Time to do one job, or one step",
+    ["role"],
+    buckets=(0.1, 0.3, 1, 3, 10, 30, 100, 300, 1000),
+)
+TOKENS = Counter("streamrl_tokens", "Tokens by kind: prompt, generated or trained", ["role", "kind"])
+JUDGE_FAILURES = Counter("streamrl_judge_failures", "Judgments that failed after every attempt", ["role"])
+IDLE_SECONDS = Counter("streamrl_idle_seconds", "Time spent waiting for a batch", ["role"])
+
+STEP = Gauge("streamrl_step", "Steps trained, which is also the latest version", ["run"])
+PLANNED_STEPS = Gauge("streamrl_planned_steps", "Steps in the plan", ["run"])
+WAITING_JOBS = Gauge("streamrl_waiting_jobs", "Jobs queued or in progress", ["run", "stage"])
+MODIFICATION_RATE = Gauge(
+    "streamrl_tutor_modification_rate", "Modified over completed examinations, in the latest round", ["run"]
+)
+LAST_STEP = {
+    column: Gauge(f"streamrl_{column}", f"{meaning}, in the last step", ["run"])
+    for column, meaning in {
+        "reward_mean": "Mean reward, from 0 to 100",
+        "reward_variance": "Mean within-group variance of the reward",
+        "flat_fraction": "Share of groups whose rewards were all equal",
+        "truncated_fraction": "Share of rollouts that hit the token limit",
+        "lag": "Mean age of the groups, in versions",
+        "kl": "KL to the starting model, a token",
+        "entropy": "Entropy, a token",
+        "clip_fraction": "Share of tokens whose ratio was clipped",
+        "sampler_mismatch": "Mean absolute log-prob gap between learner and sampler",
+        "grad_norm": "Mean gradient norm before clipping",
+        "skipped_updates": "Updates skipped for a gradient that was not finite",
+    }.items()
+}
+
+
+def count_tokens(**kinds: int) -> None:
+    for kind, count in kinds.items():
+        TOKENS.labels(current_role.get(), kind).inc(count)

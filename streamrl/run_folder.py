@@ -1,0 +1,81 @@
+"""A run's folder. Weights and checkpoints have unique names, and count only once the store names them."""
+
+import os
+import secrets
+import shutil
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import msgspec
+
+from streamrl.errors import FatalError
+
+
+class Identity(msgspec.Struct, frozen=True):
+    run_id: str
+    store_url: str
+    """Without its password. Empty for the folder's own database."""
+
+
+class Shelf:
+    """A folder of the learner's snapshots."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    @contextmanager
+    def writing(self, step: int, lease: int) -> Iterator[Path]:
+        """A new folder, whose files are safely on disk when the block ends."""
+        folder = self.path / f"step{step:06d}-lease{lease}-{secrets.token_hex(4)}"
+        folder.mkdir(parents=True)
+        try:
+            yield folder
+            for path in (*folder.iterdir(), folder, self.path):
+                _sync(path)
+        except BaseException:
+            shutil.rmtree(folder, ignore_errors=True)
+            raise
+
+    def prune(self, keep: Collection[str], lease: int) -> None:
+        for folder in self.path.glob("step*-lease*-*"):
+            # A later lease is a successor's, whose folders this learner knows nothing about.
+            if folder.name not in keep and int(folder.name.split("-")[1].removeprefix("lease")) <= lease:
+                shutil.rmtree(folder, ignore_errors=True)
+
+
+class RunFolder:
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path).resolve()
+        self.weights = Shelf(self.path / "weights")
+        self.checkpoints = Shelf(self.path / "checkpoints")
+        self.database = self.path / "store.db"
+        self.logs = self.path / "logs"
+        self.metrics = self.path / "metrics"
+        self._identity_file = self.path / "run.json"
+
+    def create(self) -> None:
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise FatalError(f"cannot make run.dir {self.path}: {error.strerror}") from None
+
+    def read_identity(self) -> Identity | None:
+        if not self._identity_file.exists():
+            return None
+        return msgspec.json.decode(self._identity_file.read_bytes(), type=Identity)
+
+    def write_identity(self, identity: Identity) -> None:
+        draft = self._identity_file.with_suffix(".new")
+        draft.write_bytes(msgspec.json.encode(identity))
+        _sync(draft)
+        draft.replace(self._identity_file)
+        _sync(self.path)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,74 @@
+"""A model's chat format, stop tokens and window, without importing torch."""
+
+import json
+import re
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from transformers import PreTrainedTokenizerFast
+
+from streamrl import thinking
+from streamrl.hub import model_folder
+from streamrl.prompts import Conversation
+
+# A Unicode noncharacter, which marks where text is cut so that it cannot be read as a control token.
+_CUT = "\ufdd0"
+
+
+class Tokenizer:
+    def __init__(self, folder: Path) -> None:
+        self._tokenizer = PreTrainedTokenizerFast.from_pretrained(folder)
+        self.backend = self._tokenizer.backend_tokenizer
+        config, generation = (_read_json(folder / name) for name in ("config.json", "generation_config.json"))
+        self.context: int = config.get("max_position_embeddings") or self._tokenizer.model_max_length
+        self.stop_ids: set[int] = set()
+        for ids in (config.get("eos_token_id"), generation.get("eos_token_id"), self._tokenizer.eos_token_id):
+            self.stop_ids |= set(ids if isinstance(ids, list) else [ids]) - {None}
+        special = [token.content for token in self._tokenizer.added_tokens_decoder.values() if token.special]
+        self._control_token = re.compile("|".join(map(re.escape, special)) or "(?!)")
+
+    def encode_chat(self, messages: Conversation, *, think: bool) -> list[int]:
+        """The ids that ask for the next assistant turn. A control token inside a message stays plain text."""
+        turns = [{"role": turn.role, "content": self._control_token.sub(_cut, turn.content)} for turn in messages]
+        templated = self._tokenizer.chat_template is not None
+        if templated:
+            text = str(
+                self._tokenizer.apply_chat_template(
+                    turns, tokenize=False, add_generation_prompt=True, enable_thinking=think
+                )
+            )
+        else:
+            text = "\n\n".join(turn["content"] for turn in turns)
+        if not think and text.rstrip().endswith(thinking.OPEN):
+            text += f"\n{thinking.CLOSE}\n\n"
+        first, *rest = text.split(_CUT)
+        # A chat template writes its own BOS.
+        ids: list[int] = self.backend.encode(first, add_special_tokens=not templated).ids
+        return ids + [token for piece in rest for token in self.encode(piece)]
+
+    def encode(self, text: str) -> list[int]:
+        ids: list[int] = self.backend.encode(text, add_special_tokens=False).ids
+        return ids
+
+    def decode(self, ids: list[int]) -> str:
+        return str(self.backend.decode([token for token in ids if token not in self.stop_ids], False))
+
+    def opens_thinking(self, prompt_ids: list[int]) -> bool:
+        return self.decode(prompt_ids[-8:]).rstrip().endswith(thinking.OPEN)
+
+    def answer(self, prompt_ids: list[int], response: str) -> str:
+        return thinking.strip_thinking(response, opened=self.opens_thinking(prompt_ids))
+
+
+@cache
+def load_tokenizer(model: str) -> Tokenizer:
+    return Tokenizer(model_folder(model, weights=False))
+
+
+def _cut(token: re.Match[str]) -> str:
+    return token[0][0] + _CUT + token[0][1:]
+
+
+def _read_json(path: Path) -> Any:
+    return json.loads(path.read_bytes()) if path.exists() else {}

@@ -1,0 +1,1 @@
+"""The five workers, one module each, and what they run on."""

@@ -1,0 +1,21 @@
+"""The judge worker: scores a group against the revision that it was sampled from."""
+
+from streamrl import metrics
+from streamrl.judges import grade, make_judge
+from streamrl.messages import Job
+from streamrl.store import history, results
+from streamrl.workers.worker import Worker
+
+
+async def work(worker: Worker) -> None:
+    config, store = worker.run.config.judge, worker.run.store
+    judge = make_judge(await worker.engines.advisor(config), config, worker.run.templates)
+
+    async def score(job: Job) -> None:
+        revision = await store.read(history.revision_of, job)
+        answers = await store.read(results.answers, job)
+        verdicts = await grade(judge, revision, answers, worker.seed(job.key))
+        metrics.JUDGE_FAILURES.labels(worker.role).inc(sum(each.score is None for row in verdicts for each in row))
+        await store.write(results.save_verdicts, job, revision.rubric, verdicts)
+
+    await worker.serve(score, config.jobs)

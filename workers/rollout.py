@@ -1,0 +1,43 @@
+"""The rollout worker: samples a group, a pair or held-out answers from the latest weights."""
+
+import asyncio
+
+from streamrl.concurrency import first_of
+from streamrl.engines.base import Sampling
+from streamrl.messages import Group, Job, Purpose
+from streamrl.store import history, results, training
+from streamrl.tokenizer import load_tokenizer
+from streamrl.workers.worker import Worker
+
+
+async def work(worker: Worker) -> None:
+    config, store = worker.run.config, worker.run.store
+    tokenizer = load_tokenizer(config.policy.model)
+    sampler = await worker.engines.sampler(config.policy)
+    sizes = {
+        Purpose.TRAIN: config.sampling.group_size,
+        Purpose.EXAMINE: 2,
+        Purpose.EVALUATE: config.sampling.heldout_size,
+    }
+
+    async def catch_up() -> None:
+        for weights in await store.read(training.published, 1):
+            await sampler.follow(weights.version, worker.run.folder.weights.path / weights.folder)
+
+    async def follow_announcements() -> None:
+        async for _ in worker.bus.announcements():
+            await catch_up()
+
+    async def sample(job: Job) -> None:
+        await catch_up()
+        revision = await store.read(history.revision_of, job)
+        prompt_ids = await asyncio.to_thread(tokenizer.encode_chat, revision.messages, think=config.policy.thinking)
+        # Held-out seeds are the same at every version, which takes noise out of the comparison.
+        occasion = job.prompt_id if job.purpose is Purpose.EVALUATE else job.key
+        seeds = [worker.seed(occasion, number) for number in range(sizes[job.purpose])]
+        rollouts = await sampler.sample(prompt_ids, Sampling.of(config.sampling), seeds)
+        texts = [tokenizer.decode(rollout.token_ids) for rollout in rollouts]
+        answers = [tokenizer.answer(prompt_ids, text) for text in texts]
+        await store.write(results.save_rollouts, job, Group(prompt_ids, rollouts), texts, answers)
+
+    await first_of(worker.serve(sample, config.policy.jobs), follow_announcements())
