@@ -1,6 +1,7 @@
 """Reading prompts from JSONL files."""
 
 import hashlib
+import json
 import random
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -23,9 +24,6 @@ class Row(msgspec.Struct):
     prompt: str | Conversation
     id: str | int | None = None
     rubric: Rubric | None = None
-
-
-_ROW = msgspec.json.Decoder(Row, strict=False)
 
 
 def file_digest(path: str) -> str:
@@ -88,11 +86,12 @@ def _lines(path: str) -> Iterator[tuple[int, str]]:
 
 def _parse(line: str) -> Prompt:
     try:
-        row = _ROW.decode(line)
-    except msgspec.ValidationError as error:
-        raise ValueError(error) from None
-    except msgspec.DecodeError as error:
-        raise ValueError(f"{error}; the file must hold one JSON object a line") from None
+        row = msgspec.convert(json.loads(line), Row, strict=False)
+        msgspec.json.encode(row)
+    except json.JSONDecodeError as error:
+        raise ValueError(f"{error.msg} at column {error.colno}; the file must hold one JSON object a line") from None
+    except UnicodeEncodeError:
+        raise ValueError("the text has a lone surrogate, which is half of a character") from None
     messages = (Turn("user", row.prompt),) if isinstance(row.prompt, str) else row.prompt
     if not messages or messages[-1].role != "user" or not messages[-1].content.strip():
         raise ValueError("a prompt must end with a user turn that is not empty")

@@ -19,7 +19,7 @@ class _Bar(tqdm):
     """Shown only on a terminal, and only for a download that takes a while."""
 
     def __init__(self, *args: Any, **options: Any) -> None:
-        super().__init__(*args, **options | {"delay": 2, "leave": False, "disable": not sys.stderr.isatty()})
+        super().__init__(*args, **options | {"delay": 2, "leave": False, "disable": not sys.stderr.isatty()})  # type: ignore[no-untyped-call]
 
 
 @cache

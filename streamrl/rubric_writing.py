@@ -31,7 +31,7 @@ def object_schema(**properties: Schema) -> Schema:
 
 def sentence_schema(opening: str, end: str) -> Schema:
     """One sentence, so that a small model cannot ramble. A dot may stand inside a word, as in 3.5 or main.py."""
-    return {"type": "string", "pattern": rf'^{opening} [a-z]([^"\\\n.?]|\.[a-z0-9]){{4,300}}{end}$'}
+    return {"type": "string", "pattern": rf'^{opening} [A-Za-z0-9]([^"\\\n.?]|\.[a-z0-9]){{4,300}}{end}$'}
 
 
 def criteria_schema(most: int) -> Schema:

@@ -15,6 +15,8 @@ from streamrl.rubrics import MAX_CRITERIA, Rubric
 from streamrl.templating import PromptTemplate
 
 CRITERIA_PER_CONSTRAINT = 2
+# Opening with one of these steers a small model from commenting on the pair to giving an instruction.
+DEMANDS = ("describe", "do not", "end", "explain", "give", "include", "keep", "mention", "start", "use", "write")
 
 
 class Outcome(StrEnum):
@@ -58,8 +60,7 @@ def advice_form(reason_chars: int) -> JsonSchema:
     no = object_schema(mastered={"type": "string", "enum": ["no"]})
     yes = object_schema(
         mastered={"type": "string", "enum": ["yes"]},
-        # The opening word steers a small model from commenting on the pair to giving an instruction.
-        constraint=sentence_schema("Also,", r"\."),
+        constraint=sentence_schema(f"Also, ({'|'.join(DEMANDS)})", r"\."),
         criteria=criteria_schema(CRITERIA_PER_CONSTRAINT),
     )
     analysis = {"type": "string", "pattern": rf'^[^"\\\n]{{1,{reason_chars}}}$'}
@@ -104,7 +105,9 @@ class Examiner:
     async def examine(self, revision: Revision, pair: Sequence[str], seed: int) -> Examination:
         if not all(pair):
             return Examination(Outcome.DECLINED, reason="an answer in the pair is empty")
-        request = self._template.fill(prompt=as_text(revision.messages), response_a=pair[0], response_b=pair[1])
+        request = self._template.fill(
+            prompt=as_text(revision.messages), response_a=pair[0], response_b=pair[1], demands=", ".join(DEMANDS)
+        )
         form = advice_form(self._config.reason_chars)
         try:
             advice = await ask(self._advisor, self._config, request, form, parse_advice, seed)

@@ -1,5 +1,7 @@
 """`streamrl init`."""
 
+import re
+import tomllib
 from pathlib import Path
 
 from streamrl import templating
@@ -12,10 +14,13 @@ def write_project(folder: Path, preset: str) -> None:
     if preset not in PRESETS:
         raise FatalError(f"unknown preset {preset}; {suggest(preset, PRESETS)}")
     config = folder / f"{preset}.toml"
-    text = PRESETS[preset].read_text().replace("[run]\n", '[run]\ntemplates = "templates"\n')
-    files = {config: text.replace('# path = "data/', 'path = "data/').encode()}
-    for name, source in (("data", PRESETS[preset].parent / "data"), ("templates", templating.BUILT_IN)):
-        files |= {folder / name / file.name: file.read_bytes() for file in source.iterdir()}
+    text, shipped = PRESETS[preset].read_text(), PRESETS[preset].parent
+    sources = [("data", shipped / "data"), ("templates", templating.BUILT_IN)]
+    if "templates" in tomllib.loads(text)["run"]:
+        sources.append(("templates", shipped / "templates"))
+    # A preset leaves out, as comments, the paths that only make sense in a folder of the user's own.
+    files = {config: re.sub(r"^# (?=(path|templates) = )", "", text, flags=re.MULTILINE).encode()}
+    files |= {folder / name / file.name: file.read_bytes() for name, source in sources for file in source.iterdir()}
 
     for path, content in files.items():
         if path.exists() and path.read_bytes() != content:

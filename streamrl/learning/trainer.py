@@ -43,7 +43,7 @@ class Trainer:
         minibatches = make_minibatches(groups, self._config, self.device.torch)
         # The first update measures its own start-of-step log-probs, and a zero advantage needs none.
         start = {
-            part: self._frozen_logprobs(self.model, part)
+            part: self.frozen_logprobs(self.model, part)
             for minibatch in minibatches[1:]
             for part in minibatch.parts
             if not part.flat
@@ -78,7 +78,7 @@ class Trainer:
         """Backpropagate the mini-batch's token mean. Returns sums over its tokens."""
         sums = Counter(tokens=minibatch.tokens)
         for part in minibatch.parts:
-            reference = self._frozen_logprobs(self._reference, part) if self._reference else None
+            reference = self.frozen_logprobs(self._reference, part) if self._reference else None
             with self.device.autocast():
                 current, entropy = response_logprobs(self.model, part, self._temperature)
             at_start = start.get(part, current.detach())
@@ -118,7 +118,7 @@ class Trainer:
         self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": state})
 
     @torch.no_grad()
-    def _frozen_logprobs(self, model: PreTrainedModel, part: MicroBatch) -> Tensor:
+    def frozen_logprobs(self, model: PreTrainedModel, part: MicroBatch) -> Tensor:
         with self.device.autocast():
             return response_logprobs(model, part, self._temperature)[0]
 

@@ -1,0 +1,66 @@
+"""Engines that follow a script."""
+
+import asyncio
+import inspect
+import json
+import random
+
+from streamrl.engines.base import Regex
+from streamrl.messages import Rollout
+
+NO = json.dumps({"analysis": "One is better.", "decision": {"mastered": "no"}})
+RUBRIC = json.dumps({"criteria": [{"criterion": "Does the response help?", "weight": 80}]})
+
+
+def yes(constraint, weight=25):
+    criteria = [{"criterion": f"Does the response obey '{constraint}'?", "weight": weight}]
+    decision = {"mastered": "yes", "constraint": constraint, "criteria": criteria}
+    return json.dumps({"analysis": "Both are strong.", "decision": decision})
+
+
+def plausible_reply(question):
+    """A random score, a rubric, or a new constraint."""
+    if isinstance(question.form, Regex):
+        return f"Fair.\nScore: {question.seed % 101}"
+    return RUBRIC if "criteria" in question.form.schema["properties"] else yes(f"Also, say {question.seed}.")
+
+
+class ScriptedAdvisor:
+    def __init__(self, reply=plausible_reply):
+        self.reply, self.questions = reply, []
+
+    async def answer(self, question):
+        self.questions.append(question)
+        reply = self.reply(question)
+        return await reply if inspect.isawaitable(reply) else reply
+
+    async def choose(self, conversations, choices):
+        picks = [random.Random(messages[0].content).choice(choices) for messages in conversations]
+        return [[float(choice == pick) for choice in choices] for pick in picks]
+
+
+class ScriptedSampler:
+    """Random letters. `before` may sleep or raise."""
+
+    def __init__(self, before=None):
+        self.before, self.version, self.requests = before, 0, []
+
+    async def sample(self, prompt_ids, sampling, seeds):
+        version = self.version
+        self.requests.append((prompt_ids, sampling, list(seeds)))
+        await (self.before(prompt_ids) if self.before else asyncio.sleep(0))
+        return [Rollout(random.Random(seed).choices(range(64, 90), k=5), [-5.0] * 5, version, False) for seed in seeds]
+
+    async def follow(self, version, folder):
+        self.version = max(self.version, version)
+
+
+class ScriptedEngines:
+    def __init__(self, sampler=None, advisor=None):
+        self.policy, self.frozen = sampler or ScriptedSampler(), advisor or ScriptedAdvisor()
+
+    async def sampler(self, *_):
+        return self.policy
+
+    async def advisor(self, _):
+        return self.frozen
