@@ -1,8 +1,9 @@
 PYTHON ?= python3
 VENV ?= .venv
+ENGINES ?= .venv-engines
 BIN := $(VENV)/bin
 
-.PHONY: run test lint docs
+.PHONY: run test test-engines lint docs
 
 ## The quick start. Pass settings as in: make run ARGS="--set run.seed=1 --set run.dir=runs/second"
 run: $(VENV)/.runtime
@@ -11,6 +12,12 @@ run: $(VENV)/.runtime
 test: lint
 	scripts/install-servers.sh
 	$(BIN)/pytest $(ARGS)
+
+## Real vLLM and SGLang servers, on the CPU. The first run installs about 9 GB into ENGINES.
+test-engines: $(VENV)/.development
+	scripts/install-servers.sh
+	scripts/install-cpu-engines.sh $(PYTHON) $(ENGINES)
+	ENGINES=$(ENGINES) $(BIN)/pytest -s tests/engines/test_real_servers.py $(ARGS)
 
 lint: $(VENV)/.development
 	$(BIN)/ruff check .

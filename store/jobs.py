@@ -10,7 +10,7 @@ from streamrl.messages import ROUTES, SETTLED, Job, Purpose, Stage
 from streamrl.store import history
 from streamrl.store.database import Transaction
 from streamrl.store.runs import Lease, check_lease
-from streamrl.store.schema import jobs
+from streamrl.store.schema import jobs, responses, token_payloads, verdicts
 from streamrl.tutoring import Examination, Outcome
 
 ACTIVE = [stage for stage in Stage if stage not in SETTLED]
@@ -57,10 +57,18 @@ def blocking_stage(tx: Transaction) -> Stage | None:
     return Stage(stage) if stage else None
 
 
-def last_drop_reason(tx: Transaction) -> str | None:
-    query = tx.select(jobs, "reason", stage=Stage.DROPPED).order_by(jobs.c.step.desc(), jobs.c.attempts.desc())
+def last_drop_reason(tx: Transaction, step: int) -> str | None:
+    query = tx.select(jobs, "reason", stage=Stage.DROPPED, step=step).order_by(jobs.c.attempts.desc())
     reason: str | None = tx.value(query.limit(1))
     return reason
+
+
+def forget_drops(tx: Transaction, first_step: int) -> None:
+    """Let the scheduler issue them again. A failed examination is history, and stays."""
+    dropped = tx.select(jobs, "job_key", stage=Stage.DROPPED)
+    keys = tx.values(dropped.where(jobs.c.step >= first_step, jobs.c.purpose != Purpose.EXAMINE))
+    for table in (verdicts, responses, token_payloads, jobs):
+        tx.connection.execute(table.delete().where(*tx.matching(table), table.c.job_key.in_(keys)))
 
 
 def advance(tx: Transaction, job: Job, stage: Stage, **values: Any) -> bool:

@@ -54,7 +54,7 @@ def progress(tx: Transaction) -> Progress:
         planned_steps=record.planned_steps,
         seconds_left=pace and pace * max(record.planned_steps - step, 0),
         waiting=jobs.waiting(tx),
-        blocking_stage=jobs.blocking_stage(tx),
+        blocking_stage=jobs.blocking_stage(tx) if training.published(tx, 1) else Stage.LEARNER,
         last_step=last,
         last_round=next(iter(tx.rows(tx.select(tutor_rounds, round=latest_round or 0))), None),
     )
@@ -63,7 +63,8 @@ def progress(tx: Transaction) -> Progress:
 def ledger(tx: Transaction) -> Ledger:
     """It balances when the jobs agree with the steps and batches that the learner recorded apart from them."""
     table, version = schema.jobs, training.version(tx)
-    counting = tx.select(table, func.count(), purpose=Purpose.TRAIN)
+    record = runs.get(tx)
+    counting = tx.select(table, func.count(), purpose=Purpose.TRAIN).where(table.c.step <= record.planned_steps)
     trained = tx.value(counting.where(table.c.stage == Stage.DONE))
     dropping = counting.where(table.c.stage == Stage.DROPPED)
     dropped, in_flight = tx.value(dropping), tx.value(counting.where(table.c.stage.in_(jobs.ACTIVE)))
@@ -71,7 +72,7 @@ def ledger(tx: Transaction) -> Ledger:
     batches = schema.batches
     in_batches = tx.value(tx.select(batches, func.sum(batches.c.planned)).where(batches.c.step <= version)) or 0
     balanced = trained == in_steps and trained + tx.value(dropping.where(table.c.step <= version)) == in_batches
-    planned = runs.get(tx).planned_groups
+    planned = record.planned_groups
     return Ledger(planned, trained, dropped, in_flight, max(planned - trained - dropped - in_flight, 0), balanced)
 
 

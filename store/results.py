@@ -22,6 +22,8 @@ def save_rubric(tx: Transaction, job: Job, rubric: Rubric) -> None:
 
 
 def save_rollouts(tx: Transaction, job: Job, group: Group, texts: Sequence[str], answers: Sequence[str]) -> None:
+    if job.purpose is Purpose.EVALUATE and group.version != job.min_version:
+        jobs.drop(tx, job, Stage.ROLLOUT, f"it was sampled from version {group.version}")
     if not jobs.advance(tx, job, Stage.ROLLOUT, policy_version=group.version):
         return
     rows = [
@@ -41,7 +43,11 @@ def answers(tx: Transaction, job: Job) -> list[str]:
 def save_verdicts(tx: Transaction, job: Job, rubric: Rubric, verdicts: Sequence[Sequence[Verdict]]) -> None:
     rewards = [reward(rubric, row) for row in verdicts]
     needed = 2 if job.purpose is Purpose.TRAIN else 1
-    if sum(each is not None for each in rewards) >= needed:
+    # The zeros of empty answers must not pass for a working judge.
+    worked = None not in rewards or any(
+        text and each is not None for text, each in zip(answers(tx, job), rewards, strict=True)
+    )
+    if worked and sum(each is not None for each in rewards) >= needed:
         mean, std = mean_and_std(rewards)
         won = jobs.advance(tx, job, Stage.JUDGE, reward_mean=mean, reward_std=std)
     else:

@@ -4,11 +4,12 @@ from enum import StrEnum
 from typing import Any
 
 import msgspec
+from sqlalchemy import func
 
 from streamrl.errors import FatalError
 from streamrl.messages import Role
 from streamrl.store.database import Transaction
-from streamrl.store.schema import leases, runs
+from streamrl.store.schema import leases, runs, setting_changes
 
 
 class State(StrEnum):
@@ -51,6 +52,23 @@ def resume(tx: Transaction, steps: int, groups: int) -> None:
     record = get(tx)
     if record.state is not State.FINISHED or steps > record.planned_steps:
         tx.update(runs, {"planned_steps": steps, "planned_groups": groups, "state": State.RUNNING, "reason": None})
+
+
+def change_settings(tx: Transaction, changed: dict[str, Any], after_step: int) -> None:
+    settings, earlier = get(tx).settings, tx.value(tx.select(setting_changes, func.count()))
+    rows = [
+        {"number": number, "setting": key, "old_value": settings[key], "new_value": value, "after_step": after_step}
+        for number, (key, value) in enumerate(changed.items(), earlier + 1)
+    ]
+    tx.insert(setting_changes, rows)
+    tx.update(runs, {"settings": settings | changed})
+
+
+def pin_start(tx: Transaction, digest: str) -> None:
+    """The starting weights are the KL term's reference, and are loaded anew on each resume."""
+    tx.update(runs, {"start_digest": digest}, start_digest=None)
+    if tx.value(tx.select(runs, "start_digest")) != digest:
+        raise FatalError("the weights of policy.model have changed since the run began; restore them to resume")
 
 
 def finish(tx: Transaction, lease: Lease) -> None:

@@ -72,6 +72,7 @@ runs = Table(
     metadata,
     _key("run_id", Text),
     _required("settings", JSON),
+    Column("start_digest", Text),
     _required("planned_steps", Integer),
     _required("planned_groups", Integer),
     _required("state", Text),
@@ -80,6 +81,16 @@ runs = Table(
 )
 
 leases = _run_table("leases", _key("role", Text), _required("number", Integer))
+
+setting_changes = _run_table(
+    "setting_changes",
+    _key("number", Integer),
+    _required("setting", Text),
+    _required("old_value", JSON),
+    _required("new_value", JSON),
+    _required("after_step", Integer),
+    _created_at(),
+)
 
 prompts = _run_table(
     "prompts",
@@ -177,7 +188,6 @@ steps = _run_table(
     "steps",
     _key("step", Integer),
     _required("epoch", Integer),
-    _required("weights_folder", Text),
     _required("trained_groups", Integer),
     *(
         Column(name, Double)
@@ -188,6 +198,8 @@ steps = _run_table(
     *(_required(name, Double) for name in ("sampler_mismatch", "seconds", "idle_seconds")),
     _created_at(),
 )
+
+versions = _run_table("versions", _key("version", Integer), _required("folder", Text))
 
 checkpoints = _run_table("checkpoints", _key("step", Integer), _required("folder", Text), _created_at())
 

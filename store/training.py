@@ -5,13 +5,14 @@ from statistics import fmean
 from typing import Any
 
 import msgspec
+from sqlalchemy import func
 
 from streamrl.messages import ScoredGroup, Stage, UpdateStats, Weights
 from streamrl.rewards import mean_and_std
 from streamrl.store import results
 from streamrl.store.database import Transaction
 from streamrl.store.runs import Lease, check_lease
-from streamrl.store.schema import batches, checkpoints, jobs, steps, token_payloads
+from streamrl.store.schema import batches, checkpoints, jobs, steps, token_payloads, versions
 
 
 class Checkpoint(msgspec.Struct, frozen=True):
@@ -20,9 +21,16 @@ class Checkpoint(msgspec.Struct, frozen=True):
 
 
 def published(tx: Transaction, count: int) -> list[Weights]:
-    """The latest versions, newest first. Version 0 is the starting model, and is not among them."""
-    query = tx.select(steps, "step", "weights_folder").order_by(steps.c.step.desc()).limit(count)
-    return [Weights(version, folder) for version, folder in tx.pairs(query).items()]
+    """The latest versions, newest first."""
+    query = tx.select(versions).order_by(versions.c.version.desc()).limit(count)
+    return msgspec.convert(tx.rows(query), list[Weights])
+
+
+def commit_start(tx: Transaction, lease: Lease, folder: str) -> None:
+    """Version 0 is the starting model."""
+    check_lease(tx, lease)
+    if not published(tx, 1):
+        tx.insert(versions, [{"version": 0, "folder": folder}])
 
 
 def version(tx: Transaction) -> int:
@@ -44,6 +52,10 @@ def log_batch(tx: Transaction, lease: Lease, step: int, planned: Sequence[str], 
     tx.insert(batches, [{"step": step, "job_keys": [key for key in planned if key in ready], "planned": len(planned)}])
 
 
+def last_logged_step(tx: Transaction) -> int:
+    return tx.value(tx.select(batches, func.max(batches.c.step))) or 0
+
+
 def batch(tx: Transaction, step: int) -> list[ScoredGroup]:
     return [results.scored_group(tx, key) for key in tx.value(tx.select(batches, "job_keys", step=step))]
 
@@ -62,7 +74,8 @@ def commit_step(tx: Transaction, lease: Lease, result: StepResult, weights_folde
     if version(tx) >= result.step:
         return
     tx.update(jobs, {"stage": Stage.DONE}, step=result.step, stage=Stage.LEARNER)
-    row = {"step": result.step, "epoch": result.epoch, "weights_folder": weights_folder}
+    tx.insert(versions, [{"version": result.step, "folder": weights_folder}])
+    row: dict[str, Any] = {"step": result.step, "epoch": result.epoch}
     row |= {"trained_groups": len(result.groups), "seconds": result.seconds, "idle_seconds": result.idle_seconds}
     tx.insert(steps, [row | msgspec.structs.asdict(result.stats) | _describe(result.step, result.groups)])
 

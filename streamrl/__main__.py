@@ -1,3 +1,3 @@
-from streamrl.cli import main
+from streamrl.cli.app import main
 
 main()

@@ -1,8 +1,10 @@
 """Every setting, with its type, limits, default and meaning. docs/configuration.md is generated from here."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, field
+
+MODEL_ROLES = ("policy", "judge", "tutor")
 
 Positive = Annotated[int, Meta(ge=1, le=10**9)]
 Natural = Annotated[int, Meta(ge=0, le=10**9)]
@@ -11,6 +13,9 @@ PositiveAmount = Annotated[float, Meta(gt=0, le=1e9)]
 Share = Annotated[float, Meta(gt=0, le=1)]
 Temperature = Annotated[float, Meta(ge=0.01, le=2)]
 Device = Annotated[str, Meta(pattern=r"^(auto|cpu|cuda(:\d+)?)$")]
+Devices = Annotated[str, Meta(pattern=r"^(auto|cpu|cuda(:\d+(\+\d+)*)?)(,(cpu|cuda:\d+(\+\d+)*))*$")]
+Port = Annotated[int, Meta(ge=1, le=65535)]
+Url = Annotated[str, Meta(pattern=r"^https?://[^@?\s]+$")]
 
 
 def doc(description: str, *, path: bool = False, fixed: bool = False) -> Meta:
@@ -26,7 +31,10 @@ class RunConfig(Section, frozen=True):
     dir: Annotated[str, doc("The run's folder, shared by all workers. Default: `runs/<config name>`.", path=True)] = ""
     seed: Annotated[Natural, doc("Seeds the plan and all sampling.", fixed=True)] = 0
     templates: Annotated[str, doc("A folder of templates that replace the built-in ones.", path=True)] = ""
-    job_seconds: Annotated[PositiveAmount, doc("The deadline for one attempt at a job.")] = 3600
+    accept_changes: Annotated[
+        bool, doc("Resume although a judge or tutor setting, or a template, has changed. The change is recorded.")
+    ] = False
+    job_seconds: Annotated[PositiveAmount, doc("The deadline for a job, from when those ahead of it are done.")] = 3600
     job_attempts: Annotated[Positive, doc("Failed attempts before a job is dropped. A crash is not one.")] = 3
     stall_seconds: Annotated[PositiveAmount, doc("The run stops after this long without progress.")] = 7200
 
@@ -43,12 +51,27 @@ class DataConfig(Section, frozen=True):
 class ModelConfig(Section, frozen=True):
     model: Annotated[str, doc("A Hugging Face model name, or a folder.", fixed=True)] = ""
     thinking: Annotated[bool, doc("Let a model that can think do so.", fixed=True)] = True
-    device: Annotated[Device, doc("Where the local engine runs: `auto`, `cpu`, `cuda` or `cuda:N`.")] = "auto"
+    engine: Annotated[Literal["local", "vllm", "sglang", "openai"], doc("What runs the model.")] = "local"
+    urls: Annotated[tuple[Url, ...], doc("Running servers, one for each replica. Without any, they are started.")] = ()
+    device: Annotated[
+        Devices, doc("`auto`, `cpu` or `cuda:N`. For servers, `cuda:2,cuda:3` is two, and `cuda:2+3` one on two GPUs.")
+    ] = "auto"
+    port: Annotated[Port, doc("The port of the first server that is started; replicas count upwards.")] = 8100
+    server_args: Annotated[tuple[str, ...], doc("More arguments for a server that is started.")] = ()
+    api_key_env: Annotated[str, doc("The environment variable that holds the servers' key.")] = "STREAMRL_API_KEY"
+    concurrency: Annotated[Positive, doc("Requests that one worker has open on one server.")] = 256
+    request_seconds: Annotated[PositiveAmount, doc("The deadline for one request to a server.")] = 900
     cache_tokens: Annotated[Positive, doc("The local engine's key-value cache, in tokens.")] = 65536
     jobs: Annotated[Positive, doc("Jobs that one worker holds at a time.")] = 16
 
+    @property
+    def starts_servers(self) -> bool:
+        return self.engine in ("vllm", "sglang") and not self.urls
+
 
 class AdvisorConfig(ModelConfig, frozen=True):
+    port: Annotated[Port, doc("The port of the first server that is started; replicas count upwards.")] = 8200
+    api_fields: Annotated[dict[str, Any], doc("More fields for each request of the `openai` engine.")] = {}
     max_tokens: Annotated[Positive, doc("The longest reply, thinking included.")] = 4096
     temperature: Annotated[Temperature, doc("Sampling temperature.", fixed=True)] = 0.6
     top_p: Annotated[Share, doc("Nucleus sampling; 1 is off.", fixed=True)] = 0.95
@@ -66,6 +89,7 @@ class JudgeConfig(AdvisorConfig, frozen=True):
 
 class TutorConfig(AdvisorConfig, frozen=True):
     model: Annotated[str, doc("A Hugging Face model name, or a folder. Default: the judge's.", fixed=True)] = ""
+    port: Annotated[Port, doc("The port of the first server that is started; replicas count upwards.")] = 8300
     max_tokens: Annotated[Positive, doc("The longest reply, thinking included.")] = 8192
     trigger: Annotated[Literal["pairwise", "none"], doc("Which prompts to change.", fixed=True)] = "pairwise"
     edit: Annotated[Literal["append"], doc("How to change them.", fixed=True)] = "append"
@@ -116,6 +140,12 @@ class WorkersConfig(Section, frozen=True):
     tutor: Annotated[int, Meta(ge=1, le=256), doc("Tutor processes that `streamrl up` starts.")] = 1
 
 
+class ServersConfig(Section, frozen=True):
+    vllm: Annotated[str, doc("The virtual environment in which vLLM is installed.", path=True)] = ".venv-vllm"
+    sglang: Annotated[str, doc("The virtual environment in which SGLang is installed.", path=True)] = ".venv-sglang"
+    start_seconds: Annotated[PositiveAmount, doc("How long servers that are started may take to come up.")] = 1800
+
+
 class BusConfig(Section, frozen=True):
     url: Annotated[str, doc("A NATS server with JetStream. Default: `$STREAMRL_BUS_URL`, or a private bus.")] = ""
     ack_seconds: Annotated[PositiveAmount, doc("How long after a worker dies its jobs go to another.")] = 15
@@ -139,6 +169,7 @@ class Config(Section, frozen=True):
     sampling: SamplingConfig = field(default_factory=SamplingConfig)
     train: TrainConfig = field(default_factory=TrainConfig)
     workers: WorkersConfig = field(default_factory=WorkersConfig)
+    servers: ServersConfig = field(default_factory=ServersConfig)
     bus: BusConfig = field(default_factory=BusConfig)
     store: StoreConfig = field(default_factory=StoreConfig)
     metrics: MetricsConfig = field(default_factory=MetricsConfig)

@@ -1,6 +1,7 @@
 """Reading a config from a preset or a TOML file, with overrides."""
 
 import os
+import re
 import tomllib
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,12 +11,15 @@ from typing import Any, get_type_hints
 
 import msgspec
 
-from streamrl.config import Config
+from streamrl.config import MODEL_ROLES, Config, JudgeConfig, ModelConfig
 from streamrl.errors import FatalError, suggest
 
 PRESETS = {path.stem: path for path in (Path(__file__).parent / "presets").glob("*.toml")}
 URL_VARIABLES = {"bus.url": "STREAMRL_BUS_URL", "store.url": "STREAMRL_STORE_URL"}
 REQUIRED = ("data.path", "policy.model", "judge.model")
+# A tutor with the judge's model, and no place of its own, shares the judge's engine.
+PLACEMENT = ("engine", "urls", "device", "port")
+SHARED = (*PLACEMENT, "server_args", "api_key_env", "api_fields", "cache_tokens")
 
 
 @dataclass(frozen=True)
@@ -55,12 +59,42 @@ def load_config(source: str, overrides: Sequence[str] = ()) -> Config:
     fallbacks = {key: os.environ.get(variable, "") for key, variable in URL_VARIABLES.items()}
     fallbacks |= {"run.dir": str(Path("runs", file.stem).resolve()), "tutor.model": values["judge.model"]}
     values |= {key: fallback for key, fallback in fallbacks.items() if not values.get(key)}
+    if values["tutor.model"] == values["judge.model"] and not any(f"tutor.{name}" in values for name in PLACEMENT):
+        values = {
+            f"tutor.{name}": values.get(f"judge.{name}", getattr(JudgeConfig(), name)) for name in SHARED
+        } | values
+    for key in URL_VARIABLES:
+        credentials = values[key].partition("://")[2].rpartition("@")[0]
+        # Parsers would take part of such a password for the host, and print it.
+        if re.search("[@/?#]", credentials) and not values[key].startswith("sqlite"):
+            raise FatalError(f"{key} has @, /, ? or # in its user or password; percent-encode it, as in %40 for @")
 
     sections: dict[str, dict[str, Any]] = {}
     for key, value in values.items():
         section, name = key.split(".")
         sections.setdefault(section, {})[name] = value
-    return msgspec.convert(sections, Config)
+    config = msgspec.convert(sections, Config)
+    _check_engines(config)
+    return config
+
+
+def _check_engines(config: Config) -> None:
+    if config.policy.engine == "openai":
+        raise FatalError("policy.engine cannot be openai, which takes no weights; choose local, vllm or sglang")
+    ports: dict[int, tuple[str, ModelConfig]] = {}
+    for role in MODEL_ROLES:
+        settings: ModelConfig = getattr(config, role)
+        if settings.engine == "local" and (settings.urls or re.search("[,+]", settings.device)):
+            raise FatalError(f"{role}.engine is local, which takes one device and no urls; choose vllm or sglang")
+        if settings.engine == "openai" and not settings.urls:
+            raise FatalError(f"{role}.urls is not set; give the API's base URL, which usually ends in /v1")
+        for replica in range(settings.device.count(",") + 1 if settings.starts_servers else 0):
+            other, theirs = ports.setdefault(settings.port + replica, (role, settings))
+            same = all(getattr(settings, name) == getattr(theirs, name) for name in ("model", *PLACEMENT))
+            if other != role and (other == "policy" or not same):
+                raise FatalError(f"the {other}'s and the {role}'s servers need one port; change {role}.port")
+    if set(config.policy.urls) & {*config.judge.urls, *config.tutor.urls}:
+        raise FatalError("policy.urls names a server of the judge or the tutor, whose weights training would replace")
 
 
 def _read_file(file: Path) -> dict[str, Any]:
@@ -86,12 +120,12 @@ def _split_override(override: str) -> tuple[str, Any]:
     key, equals, value = (part.strip() for part in override.partition("="))
     if not equals:
         raise FatalError(f"--set takes key=value, not {override!r}")
-    if not value.startswith(('"', "'", "[")):
+    if not value.startswith(('"', "'", "[", "{")):
         return key, value
     try:
         return key, tomllib.loads(f"value = {value}")["value"]
     except tomllib.TOMLDecodeError:
-        raise FatalError(f"bad value for {key}: a quote or bracket is not closed") from None
+        raise FatalError(f"bad value for {key}: write it as in TOML, with quotes around each string") from None
 
 
 def _read_value(key: str, value: Any, base: Path) -> Any:
@@ -101,11 +135,15 @@ def _read_value(key: str, value: Any, base: Path) -> Any:
     setting = SETTINGS[key]
     if value == "" and attrgetter(key)(Config()) is None:
         return None
+    if isinstance(value, str) and attrgetter(key)(Config()) == ():
+        value = value.split(",") if value else []
     try:
         value = msgspec.convert(value, setting.type, strict=False)
     except msgspec.ValidationError as error:
         choices = msgspec.json.schema(setting.type).get("enum")
         problem = f"choose from {', '.join(choices)}" if choices else str(error).replace("`", "")
+        if key.endswith(".urls"):
+            raise FatalError(f"bad value for {key}: each must be an http or https URL without credentials") from None
         raise FatalError(f"bad value for {key}: {value!r}; {problem}") from None
     if value and (setting.path or key.endswith(".model")):
         path = (base / Path(value).expanduser()).resolve()

@@ -23,6 +23,7 @@ _SCORE_LINE = re.compile(
 
 
 class Judge(Protocol):
+    advisor: Advisor
     template: PromptTemplate
 
     async def score(self, cases: Sequence[Conversation], seed: int) -> list[Verdict]:
@@ -34,16 +35,16 @@ class ReasoningJudge:
 
     def __init__(self, advisor: Advisor, config: JudgeConfig, template: PromptTemplate) -> None:
         self.template = template
-        self._advisor = advisor
+        self.advisor = advisor
         self._config = config
-        self._form = Regex(rf"[^\n]{{1,{config.reason_chars}}}\n\n?Score: (100|[1-9]?[0-9])")
+        self._form = Regex(rf"\n{{0,2}}[^\n]{{1,{config.reason_chars}}}\n\n?Score: (100|[1-9]?[0-9])")
 
     async def score(self, cases: Sequence[Conversation], seed: int) -> list[Verdict]:
         return await all_of(*(self._score(case, derive_seed(seed, index)) for index, case in enumerate(cases)))
 
     async def _score(self, case: Conversation, seed: int) -> Verdict:
         try:
-            return await ask(self._advisor, self._config, case, self._form, parse_verdict, seed)
+            return await ask(self.advisor, self._config, case, self._form, parse_verdict, seed)
         except (BadReplyError, ContextOverflowError) as error:
             return Verdict(None, failure=str(error))
 
@@ -53,13 +54,16 @@ class LogitJudge:
 
     def __init__(self, advisor: Advisor, template: PromptTemplate) -> None:
         self.template = template
-        self._advisor = advisor
+        self.advisor = advisor
 
     async def score(self, cases: Sequence[Conversation], seed: int) -> list[Verdict]:
         try:
-            distributions = await self._advisor.choose(cases, DIGITS)
-        except ContextOverflowError as error:
-            return [Verdict(None, failure=str(error))] * len(cases)
+            distributions = await self.advisor.choose(cases, DIGITS)
+        except (BadReplyError, ContextOverflowError) as error:
+            if len(cases) == 1:
+                return [Verdict(None, failure=str(error))]
+            # One overlong answer must not cost its siblings their scores.
+            return [verdict for case in cases for verdict in await self.score([case], seed)]
         scores = [100 / 9 * sum(digit * p for digit, p in enumerate(each)) for each in distributions]
         return [
             Verdict(min(score, 100.0)) if math.isfinite(score) else Verdict(None, failure="no digit has a probability")
@@ -87,7 +91,10 @@ async def grade(judge: Judge, revision: Revision, answers: Sequence[str], seed: 
     pairs = list(dict.fromkeys((answer, criterion) for answer in answers if answer for criterion in judged))
     prompt = as_text(revision.messages)
     cases = [judge.template.fill(prompt=prompt, response=answer, criterion=criterion) for answer, criterion in pairs]
-    verdicts = dict(zip(pairs, await judge.score(cases, seed) if cases else [], strict=True))
+    verdicts = {}
+    if cases:
+        async with judge.advisor.sharing(cases[:: len(set(judged))]):
+            verdicts = dict(zip(pairs, await judge.score(cases, seed), strict=True))
 
     def verdict(answer: str, criterion: Criterion) -> Verdict:
         if not answer:

@@ -79,14 +79,22 @@ class Weights(msgspec.Struct, frozen=True):
     folder: str
 
 
+class KeptIds(msgspec.Struct, frozen=True):
+    """The ids that survived top-k and top-p at each position, end to end."""
+
+    counts: list[int]
+    ids: list[int]
+
+
 class Rollout(msgspec.Struct, frozen=True):
-    """One sampled response. Log-probs are at the sampling temperature, before top-k and top-p."""
+    """One sampled response. Log-probs are at the sampling temperature: over `kept`, or else the vocabulary."""
 
     token_ids: list[int]
     logprobs: list[float]
     version: int
     """Of the weights that sampled its oldest token."""
     truncated: bool
+    kept: KeptIds | None = None
 
     def __post_init__(self) -> None:
         if not self.token_ids or len(self.token_ids) != len(self.logprobs):

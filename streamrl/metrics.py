@@ -17,6 +17,12 @@ JOB_SECONDS = Histogram(
 TOKENS = Counter("streamrl_tokens", "Tokens by kind: prompt, generated or trained", ["role", "kind"])
 JUDGE_FAILURES = Counter("streamrl_judge_failures", "Judgments that failed after every attempt", ["role"])
 IDLE_SECONDS = Counter("streamrl_idle_seconds", "Time spent waiting for a batch", ["role"])
+SERVER_ABSENCES = Counter("streamrl_server_absences", "Times that a server left the rotation", ["role", "server"])
+SERVER_VERSION = Gauge("streamrl_server_version", "The version that this worker last proved on a server", ["server"])
+PROBES = Counter("streamrl_weight_probes", "Probes by result: passed, indistinct or failed", ["result"])
+UPDATE_SECONDS = Histogram(
+    "streamrl_weight_update_seconds", "How long a server paused to load weights", buckets=(0.3, 1, 3, 10, 30, 100)
+)
 
 STEP = Gauge("streamrl_step", "Steps trained, which is also the latest version", ["run"])
 PLANNED_STEPS = Gauge("streamrl_planned_steps", "Steps in the plan", ["run"])

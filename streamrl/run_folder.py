@@ -11,6 +11,14 @@ import msgspec
 
 from streamrl.errors import FatalError
 
+WEIGHTS_FILE = "model.safetensors"
+HEAD_FILE = "untied_head.safetensors"
+
+
+def kept_versions(max_lag: int) -> int:
+    """The learner can get `max_lag + 1` versions ahead of one that an engine is still loading."""
+    return max_lag + 2
+
 
 class Identity(msgspec.Struct, frozen=True):
     run_id: str
@@ -50,13 +58,14 @@ class RunFolder:
         self.weights = Shelf(self.path / "weights")
         self.checkpoints = Shelf(self.path / "checkpoints")
         self.database = self.path / "store.db"
+        self.locks = self.path / "locks"
         self.logs = self.path / "logs"
         self.metrics = self.path / "metrics"
         self._identity_file = self.path / "run.json"
 
     def create(self) -> None:
         try:
-            self.path.mkdir(parents=True, exist_ok=True)
+            self.locks.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise FatalError(f"cannot make run.dir {self.path}: {error.strerror}") from None
 

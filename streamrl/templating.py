@@ -16,6 +16,7 @@ _JINJA = SandboxedEnvironment(undefined=StrictUndefined, trim_blocks=True)
 
 class PromptTemplate:
     def __init__(self, source: str) -> None:
+        self.source = source
         self._template: Template = _JINJA.from_string(source)
         self.variables = meta.find_undeclared_variables(_JINJA.parse(source))
         tags = "|".join({"think", *re.findall(r"</(\w+)>", source)})

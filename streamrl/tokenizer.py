@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from transformers import PreTrainedTokenizerFast
 from streamrl import thinking
 from streamrl.hub import model_folder
 from streamrl.prompts import Conversation
+from streamrl.seeds import digest
 
 # A Unicode noncharacter, which marks where text is cut so that it cannot be read as a control token.
 _CUT = "\ufdd0"
@@ -20,6 +22,9 @@ class Tokenizer:
     def __init__(self, folder: Path) -> None:
         self._tokenizer = PreTrainedTokenizerFast.from_pretrained(folder)
         self.backend = self._tokenizer.backend_tokenizer
+        # A fine-tuned model's tokenizer.json often remembers how its training data was cut and padded.
+        self.backend.no_truncation()
+        self.backend.no_padding()
         config, generation = (_read_json(folder / name) for name in ("config.json", "generation_config.json"))
         self.context: int = config.get("max_position_embeddings") or self._tokenizer.model_max_length
         self.stop_ids: set[int] = set()
@@ -50,6 +55,15 @@ class Tokenizer:
     def encode(self, text: str) -> list[int]:
         ids: list[int] = self.backend.encode(text, add_special_tokens=False).ids
         return ids
+
+    def digest(self) -> str:
+        """Changes with the vocabulary, the chat template or the stop tokens."""
+        vocabulary = sorted(self.backend.get_vocab().items())
+        return digest(str(vocabulary), str(self._tokenizer.chat_template), *sorted(self.stop_ids))
+
+    def choice_ids(self, choices: Sequence[str]) -> list[int]:
+        # Some tokenizers put a token for a space in front.
+        return [self.encode(choice)[-1] for choice in choices]
 
     def decode(self, ids: list[int]) -> str:
         return str(self.backend.decode([token for token in ids if token not in self.stop_ids], False))

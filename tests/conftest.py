@@ -1,11 +1,16 @@
 import json
+from contextlib import aclosing
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
 from streamrl.config_files import URL_VARIABLES, load_config
+from streamrl.engines.pool import Engines
+from streamrl.engines.remote import replicas
+from streamrl.engines.remote.sglang import ADMIN_KEY
 from tests import servers, tiny
+from tests.fake_servers import FakeSglang
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -89,3 +94,30 @@ def configure(config_file):
         return load_config(str(config_file), [f"{key.replace('__', '.')}={value}" for key, value in overrides.items()])
 
     return load
+
+
+@pytest.fixture
+async def start_server(model, monkeypatch):
+    """Starts fake servers, and afterwards checks that none of them saw a request that breaks its contract."""
+    monkeypatch.setenv(ADMIN_KEY, FakeSglang.admin_key)
+    monkeypatch.setattr(replicas, "FIRST_PAUSE_SECONDS", 0.02)
+    started = []
+
+    async def start(kind, **options):
+        started.append(await kind(options.pop("model", model), **options).start())
+        return started[-1]
+
+    yield start
+    for server in started:
+        await server.stop()
+    assert [violation for server in started for violation in server.violations] == []
+
+
+@pytest.fixture
+async def engines():
+    async with aclosing(Engines()) as opened:
+        yield opened
+
+
+def on_servers(role, *servers):
+    return {f"{role}__engine": servers[0].engine, f"{role}__urls": ",".join(server.url for server in servers)}

@@ -4,6 +4,7 @@ import asyncio
 import inspect
 import json
 import random
+from contextlib import nullcontext
 
 from streamrl.engines.base import Regex
 from streamrl.messages import Rollout
@@ -33,6 +34,9 @@ class ScriptedAdvisor:
         self.questions.append(question)
         reply = self.reply(question)
         return await reply if inspect.isawaitable(reply) else reply
+
+    def sharing(self, leads):
+        return nullcontext()
 
     async def choose(self, conversations, choices):
         picks = [random.Random(messages[0].content).choice(choices) for messages in conversations]

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import psycopg
 
+from streamrl.cli.processes import is_listening
 from streamrl.cli.supervisor import find_nats_server
 
 
@@ -28,11 +29,6 @@ def wait_until(condition, seconds=60, every=0.05):
     return result
 
 
-def listening(port):
-    with socket.socket() as probe:
-        return probe.connect_ex(("127.0.0.1", port)) == 0
-
-
 class Nats:
     def __init__(self, folder, *options):
         self.folder, self.options, self.port = folder, options, free_port()
@@ -41,7 +37,7 @@ class Nats:
     def __enter__(self):
         command = [find_nats_server(), "-js", "-a", "127.0.0.1", "-p", str(self.port), "-sd", self.folder]
         self.process = subprocess.Popen([*command, *self.options], stderr=subprocess.DEVNULL)
-        wait_until(lambda: listening(self.port))
+        wait_until(lambda: is_listening(self.port))
         return self
 
     def __exit__(self, *_):

@@ -44,6 +44,11 @@ def test_heldout_can_be_switched_off(empty):
         ("sampling.temperature=0", "bad value for sampling.temperature"),
         ("judge.kind=logits", "choose from logit, reasoning"),
         ("policy.model=", "policy.model is not set"),
+        ("bus.url=nats://me:se/cret@127.0.0.1", "^(?!.*cret).*percent-encode"),
+        ("store.url=postgresql://me:se@cret@127.0.0.1/db", "^(?!.*cret).*percent-encode"),
+        ("judge.engine=openai", "judge.urls is not set"),
+        ("policy.engine=openai", "takes no weights"),
+        ("policy.urls=http://127.0.0.1:1", "choose vllm or sglang"),
         ("train.epochs", "key=value"),
     ],
 )

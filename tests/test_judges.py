@@ -55,6 +55,8 @@ def test_scores_that_fail(reply):
         ("<think>maybe 20", False, ""),
         ("maybe 20", True, ""),
         ("<think>a</think><think>maybe 20", False, ""),
+        ("a, b </think> ok", False, "a, b </think> ok"),
+        ("<think>x</think>a, b </think> ok", False, "a, b </think> ok"),
         ("Use a <think> tag.", False, "Use a <think> tag."),
     ],
 )
@@ -91,7 +93,7 @@ async def test_overflow_is_a_failure_that_is_not_retried():
 
 
 async def test_the_logit_judge_takes_the_expected_digit():
-    class Unsure:
+    class Unsure(ScriptedAdvisor):
         async def choose(self, conversations, choices):
             return [[0.25] + [0] * 8 + [0.75], [float("nan")] * 10]
 

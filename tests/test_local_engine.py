@@ -146,7 +146,7 @@ async def test_a_reply_keeps_its_form_or_fails(engine):
 
 def test_the_form_binds_only_after_thinking(model):
     tokenizer = load_tokenizer(model)
-    guides, form = Guides(tokenizer, tiny.VOCABULARY), Regex("yes")
+    guides, form = Guides(tokenizer, tiny.VOCABULARY), Regex("\n?yes")
 
     def allowed(guide):
         logits = torch.zeros(tiny.VOCABULARY)

@@ -115,7 +115,7 @@ def test_loss_and_gradient_however_the_batch_is_split(
     trainer = Trainer(config, open_device("cpu"))
     [minibatch] = make_minibatches(batch, config.train, torch.device("cpu"))
     perturb(trainer.model, *START)
-    start = {part: trainer.frozen_logprobs(trainer.model, part) for part in minibatch.parts}
+    start = {part: trainer.frozen_scores(trainer.model, part) for part in minibatch.parts}
     perturb(trainer.model, *CURRENT)
 
     sums = trainer.accumulate_gradients(minibatch, start)

@@ -9,10 +9,11 @@ from safetensors.torch import load_file
 
 from streamrl.bus.memory import MemoryBus
 from streamrl.engines.pool import Engines
-from streamrl.errors import FatalError, RunFailedError
+from streamrl.errors import RunFailedError
 from streamrl.learning.trainer import Trainer
 from streamrl.messages import Role
 from streamrl.modeling.devices import open_device
+from streamrl.modeling.weights import named_weights
 from streamrl.store import results, training
 from streamrl.tokenizer import load_tokenizer
 from streamrl.workers import scheduler, worker
@@ -122,10 +123,36 @@ async def test_training_starts_before_every_rubric_exists(configure, tmp_path):
     )
 
 
-async def test_a_broken_judge_stops_the_run_with_the_reason(configure):
-    engines = ScriptedEngines(advisor=ScriptedAdvisor(lambda _: "Error 500"))
-    with pytest.raises(RunFailedError, match=r"nothing could be trained.*Error 500"):
-        await run_to_end(configure(judge__kind="reasoning", tutor__trigger="none"), engines)
+@pytest.mark.parametrize("broken", ["judge", "rubric", "sampler"])
+async def test_an_outage_stops_the_run_and_a_resume_loses_nothing(configure, model, tmp_path, broken):
+    async def fail():
+        raise RuntimeError("Error 500")
+
+    write_rows(tmp_path / "prompts.jsonl", prompt_rows(8, rubric=None) if broken == "rubric" else prompt_rows(8))
+    heldout = write_rows(tmp_path / "heldout.jsonl", prompt_rows(1))
+    config = configure(judge__kind="reasoning", tutor__trigger="none", data__heldout=heldout)
+    sampler = sampler_that(model, "", fail) if broken == "sampler" else None
+    with pytest.raises(RunFailedError, match=r"4 of step 1's 4 groups failed.*(Error 500|rubric is not valid)"):
+        await run_to_end(config, ScriptedEngines(sampler, ScriptedAdvisor(lambda _: "Error 500")))
+    run = await run_to_end(config)
+    assert_each_trained_once(run)
+    assert column(run, "SELECT scored FROM heldout_rewards") == [1, 1]
+
+
+async def test_time_spent_behind_other_jobs_is_not_held_against_a_job(configure, model):
+    engine = asyncio.Lock()
+
+    async def one_at_a_time():
+        async with engine:
+            await asyncio.sleep(0.3)
+
+    config = configure(run__job_seconds=1, run__job_attempts=1, tutor__trigger="none", train__epochs=1)
+    assert_each_trained_once(await run_to_end(config, ScriptedEngines(sampler_that(model, "", one_at_a_time))))
+
+
+async def test_a_run_in_which_every_rollout_is_masked_stops(configure):
+    with pytest.raises(RunFailedError, match="every rollout is truncated"):
+        await run_to_end(configure(train__truncated="mask", sampling__max_tokens=1, tutor__trigger="none"), Engines())
 
 
 @pytest.mark.parametrize("missing", list(Role))
@@ -201,7 +228,7 @@ async def test_an_interrupted_run_ends_with_the_weights_of_its_batch_log(anywher
         unbroken.step(step, batches[step])
     [latest] = await run.store.read(training.published, 1)
     published = load_file(run.folder.weights.path / latest.folder / "model.safetensors")
-    assert all(torch.equal(published[name], tensor) for name, tensor in unbroken.serving_weights().items())
+    assert all(torch.equal(published[name], tensor) for name, tensor in named_weights(unbroken.model).items())
 
 
 async def test_a_finished_run_continues_when_its_epochs_are_raised(configure):
@@ -211,16 +238,6 @@ async def test_a_finished_run_continues_when_its_epochs_are_raised(configure):
     assert not idle.policy.requests
     run = await run_to_end(configure(train__epochs=5, train__checkpoint_every=2))
     assert_each_trained_once(run)
-    assert (len(list(run.folder.checkpoints.path.iterdir())), len(list(run.folder.weights.path.iterdir()))) == (2, 3)
+    assert (len(list(run.folder.checkpoints.path.iterdir())), len(list(run.folder.weights.path.iterdir()))) == (2, 4)
     assert column(run, "SELECT DISTINCT step FROM token_payloads ORDER BY step") == [9, 10]
     assert column(run, "SELECT count(*) FROM responses") == [40 * (4 + 2)]
-
-
-def test_a_run_refuses_to_resume_as_something_else(configure, tmp_path):
-    open_run(configure())
-    open_run(configure(train__microbatch_tokens=5, judge__jobs=1))
-    with pytest.raises(FatalError, match=r"train\.kl was 0\.001 and is now 0\.5"):
-        open_run(configure(train__kl=0.5))
-    write_rows(tmp_path / "prompts.jsonl", prompt_rows(9))
-    with pytest.raises(FatalError, match=r"data\.path has changed"):
-        open_run(configure())

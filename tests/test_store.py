@@ -135,3 +135,10 @@ def test_a_store_from_a_newer_release_is_refused(run):
         tx.connection.execute(text("UPDATE streamrl_schema SET version_num = '9999'"))
     with pytest.raises(FatalError, match="newer"):
         open_run(run.config)
+
+
+async def test_empty_answers_do_not_hide_a_failed_judge(run):
+    await sampled(run, TRAIN, Group([1], group_of(5).rollouts * 2), ("", "", "a", "b"))
+    verdicts = [[Verdict(0)]] * 2 + [[Verdict(None, failure="down")]] * 2
+    await run.store.write(results.save_verdicts, TRAIN, RUBRIC, verdicts)
+    assert column(run, "SELECT stage FROM jobs") == ["dropped"]

@@ -41,3 +41,12 @@ def test_a_real_chat_is_encoded_as_transformers_does():
     expected = AutoTokenizer.from_pretrained(SMALL_MODEL).apply_chat_template(turns, add_generation_prompt=True)
     actual = load_tokenizer(SMALL_MODEL).encode_chat(tuple(Turn(**turn) for turn in turns), think=True)
     assert actual == expected["input_ids"]
+
+
+def test_truncation_saved_with_a_tokenizer_is_ignored(tmp_path):
+    tiny.save_tokenizer(tmp_path)
+    backend = Tokenizer(tmp_path).backend
+    backend.enable_truncation(8)
+    backend.enable_padding(length=200)
+    backend.save(str(tmp_path / "tokenizer.json"))
+    assert len(Tokenizer(tmp_path).encode("x" * 100)) == 100

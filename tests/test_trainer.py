@@ -8,6 +8,7 @@ from streamrl.config import TrainConfig
 from streamrl.learning import trainer as trainer_module
 from streamrl.learning.batches import make_minibatches
 from streamrl.learning.loss import grpo_loss
+from streamrl.learning.publishing import Publisher
 from streamrl.learning.trainer import Trainer
 from streamrl.messages import Group, Rollout, ScoredGroup
 from streamrl.modeling.devices import Device, open_device
@@ -134,7 +135,7 @@ def test_small_updates_survive_bf16_compute_and_a_resume(configure, groups, tmp_
 
     assert 0.02 - resumed.model.model.norm.weight[0].item() == pytest.approx(5e-4, rel=1e-3)
     assert {each.dtype for state in resumed.optimizer.state.values() for each in state.values()} == {torch.float32}
-    assert {each.dtype for each in resumed.serving_weights().values()} == {torch.bfloat16}
+    assert {each.dtype for each in Publisher(resumed, config.policy).snapshot(1).weights.values()} == {torch.bfloat16}
 
 
 @pytest.mark.parametrize("sign", [1, -1])
@@ -191,6 +192,6 @@ def test_training_favours_the_better_response(make_trainer, groups):
     trainer, scored = make_trainer(), replace(groups[0], rewards=[100.0, 0, 0, 0])
     [minibatch] = make_minibatches([scored], TrainConfig(), torch.device("cpu"))
     best = slice(len(scored.group.rollouts[0].token_ids))
-    before = trainer.frozen_logprobs(trainer.model, minibatch.parts[0])[best].sum()
+    before = trainer.frozen_scores(trainer.model, minibatch.parts[0]).logprobs[best].sum()
     trainer.step(1, [scored])
-    assert trainer.frozen_logprobs(trainer.model, minibatch.parts[0])[best].sum() > before
+    assert trainer.frozen_scores(trainer.model, minibatch.parts[0]).logprobs[best].sum() > before

@@ -3,6 +3,7 @@
 from streamrl import metrics
 from streamrl.judges import grade, make_judge
 from streamrl.messages import Job
+from streamrl.prompts import Turn
 from streamrl.store import history, results
 from streamrl.workers.worker import Worker
 
@@ -10,6 +11,9 @@ from streamrl.workers.worker import Worker
 async def work(worker: Worker) -> None:
     config, store = worker.run.config.judge, worker.run.store
     judge = make_judge(await worker.engines.advisor(config), config, worker.run.templates)
+    if config.kind == "logit" and config.engine == "openai":
+        # An API without log-probs is refused now, and not when the first group has been paid for.
+        await judge.score([(Turn("user", "Reply with one digit."),)], seed=0)
 
     async def score(job: Job) -> None:
         revision = await store.read(history.revision_of, job)

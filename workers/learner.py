@@ -8,18 +8,18 @@ import structlog
 from streamrl import metrics
 from streamrl.concurrency import all_of, first_of
 from streamrl.errors import FatalError, RunFailedError
-from streamrl.hub import model_folder
+from streamrl.learning.publishing import Publisher, Snapshot
 from streamrl.learning.trainer import Trainer
-from streamrl.messages import Purpose, ScoredGroup, Stage, Weights, job_key
+from streamrl.messages import Purpose, ScoredGroup, Stage, UpdateStats, Weights, job_key
 from streamrl.modeling.devices import open_device
-from streamrl.modeling.weights import NamedWeights, write_model
+from streamrl.modeling.weights import weights_digest
+from streamrl.run_folder import kept_versions
 from streamrl.store import jobs, runs, training
 from streamrl.store.training import Checkpoint, StepResult
 from streamrl.workers.worker import Doorbell, Worker
 
-# An engine always asks for the latest version; the older ones are for loads still under way.
-KEPT_VERSIONS = 3
-EMPTY_STEPS_LIMIT = 3
+LOST_GROUPS_LIMIT = 3
+IDLE_STEPS_LIMIT = 3
 
 log = structlog.get_logger()
 
@@ -37,10 +37,18 @@ class Learner:
         self._worker, self._run, self._store = worker, worker.run, worker.run.store
         self._config = worker.run.config.train
         self._lease = lease
+        self._lost_groups = self._idle_steps = 0
         self._trainer, self._device = trainer, trainer.device
-        self._unpublished: asyncio.Queue[tuple[StepResult, NamedWeights]] = asyncio.Queue()
+        self._publisher = Publisher(trainer, worker.run.config.policy)
+        self._unpublished: asyncio.Queue[tuple[StepResult, Snapshot]] = asyncio.Queue()
 
     async def learn(self) -> None:
+        fingerprint = await self._device.run(weights_digest, self._trainer.model)
+        await self._store.write(runs.pin_start, fingerprint)
+        if not await self._store.read(training.published, 1):
+            folder = await self._write_version(0, await self._device.run(self._publisher.snapshot, 0))
+            await self._store.write(training.commit_start, self._lease, folder)
+            await self._worker.bus.announce(Weights(0, folder))
         version = await self._recover()
         steps = range(version + 1, self._run.plan.steps + 1)
         await all_of(self._train(steps), self._publish(steps))
@@ -71,11 +79,13 @@ class Learner:
                 stats = await self._device.run(self._trainer.step, step, groups)
             metrics.IDLE_SECONDS.labels(self._worker.role).inc(idle)
             metrics.count_tokens(trained=stats.tokens)
+            self._stop_if_nothing_is_learnt(groups, stats)
 
             await self._unpublished.join()
-            weights = await self._device.run(self._trainer.serving_weights)
+            snapshot = await self._device.run(self._publisher.snapshot, step)
             result = StepResult(step, self._run.plan.epoch(step), groups, stats, time.monotonic() - started, idle)
-            self._unpublished.put_nowait((result, weights))
+            self._unpublished.put_nowait((result, snapshot))
+            del snapshot
             if step % self._config.checkpoint_every == 0 or step == steps[-1]:
                 await self._unpublished.join()
                 await self._checkpoint(step)
@@ -88,26 +98,37 @@ class Learner:
             if all(stages.get(key) in (Stage.LEARNER, Stage.DROPPED) for key in keys):
                 break
             await self.bell.wait()
+        await self._stop_on_an_outage(step, sum(stages[key] is Stage.DROPPED for key in keys), len(keys))
         await self._store.write(training.log_batch, self._lease, step, keys, self._config.max_lag)
         return await self._store.read(training.batch, step)
 
+    async def _stop_on_an_outage(self, step: int, dropped: int, planned: int) -> None:
+        """Before the batch is logged, so that a resume can try its prompts again."""
+        self._lost_groups = self._lost_groups + dropped if 2 * dropped > planned else 0
+        if self._lost_groups >= min(LOST_GROUPS_LIMIT, self._run.plan.groups):
+            await self._unpublished.join()
+            reason = await self._store.read(jobs.last_drop_reason, step)
+            raise RunFailedError(f"{dropped} of step {step}'s {planned} groups failed; a resume retries them: {reason}")
+
+    def _stop_if_nothing_is_learnt(self, groups: list[ScoredGroup], stats: UpdateStats) -> None:
+        all_masked = self._config.truncated == "mask" and all(r.truncated for g in groups for r in g.group.rollouts)
+        idle = not stats.updates and (stats.skipped_updates or all_masked)
+        self._idle_steps = self._idle_steps + 1 if idle else 0
+        if self._idle_steps == min(IDLE_STEPS_LIMIT, self._run.plan.steps):
+            cause = "gradients are not finite" if stats.skipped_updates else "every rollout is truncated, and masked"
+            raise RunFailedError(f"no update in {self._idle_steps} steps running: {cause}")
+
     async def _publish(self, steps: range) -> None:
         """Runs beside the next step, so that writing weights does not stall training."""
-        shelf, empty_steps = self._run.folder.weights, 0
+        shelf = self._run.folder.weights
         for step in steps:
-            result, weights = await self._unpublished.get()
-            folder = await asyncio.to_thread(self._write_weights, step, weights)
-            del weights
+            result, snapshot = await self._unpublished.get()
+            folder = await self._write_version(step, snapshot)
+            del snapshot
             await self._store.write(training.commit_step, self._lease, result, folder)
             await self._worker.bus.announce(Weights(step, folder))
-            kept = await self._store.read(training.published, KEPT_VERSIONS)
+            kept = await self._store.read(training.published, kept_versions(self._config.max_lag))
             await asyncio.to_thread(shelf.prune, [each.folder for each in kept], self._lease.number)
-
-            diverged = result.stats.skipped_updates and not result.stats.updates
-            empty_steps = empty_steps + 1 if diverged or not result.groups else 0
-            if empty_steps == min(EMPTY_STEPS_LIMIT, self._run.plan.steps):
-                cause = "gradients are not finite" if result.groups else await self._store.read(jobs.last_drop_reason)
-                raise RunFailedError(f"nothing could be trained in {empty_steps} steps running: {cause}")
             self._unpublished.task_done()
 
     async def _checkpoint(self, step: int) -> None:
@@ -118,10 +139,16 @@ class Learner:
         )
         await asyncio.to_thread(self._run.folder.checkpoints.prune, [each.folder for each in kept], self._lease.number)
 
-    def _write_weights(self, step: int, weights: NamedWeights) -> str:
-        with self._run.folder.weights.writing(step, self._lease.number) as folder:
-            write_model(folder, weights, model_folder(self._run.config.policy.model, weights=False))
-        return folder.name
+    async def _write_version(self, version: int, snapshot: Snapshot) -> str:
+        shelf = self._run.folder.weights
+        previous = next((shelf.path / each.folder for each in await self._store.read(training.published, 1)), None)
+
+        def write() -> str:
+            with shelf.writing(version, self._lease.number) as folder:
+                self._publisher.write(snapshot, folder, previous)
+            return folder.name
+
+        return await asyncio.to_thread(write)
 
     def _write_checkpoint(self, step: int) -> str:
         with self._run.folder.checkpoints.writing(step, self._lease.number) as folder:

@@ -13,7 +13,7 @@ from streamrl.workers.worker import Worker
 async def work(worker: Worker) -> None:
     config, store = worker.run.config, worker.run.store
     tokenizer = load_tokenizer(config.policy.model)
-    sampler = await worker.engines.sampler(config.policy)
+    sampler = await worker.engines.sampler(config.policy, store.run_id, worker.run.folder.locks)
     sizes = {
         Purpose.TRAIN: config.sampling.group_size,
         Purpose.EXAMINE: 2,

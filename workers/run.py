@@ -7,19 +7,25 @@ from functools import partial
 
 from filelock import FileLock
 from msgspec.structs import replace
+from tenacity import Retrying, retry_if_exception_type, stop_after_delay, wait_fixed
 
 from streamrl.config import Config
-from streamrl.config_files import fixed_settings
+from streamrl.config_files import SETTINGS, fixed_settings
 from streamrl.data import file_digest, select_prompts
 from streamrl.errors import FatalError
 from streamrl.hub import model_folder
+from streamrl.limits import prompt_fits
 from streamrl.plan import Plan
-from streamrl.prompts import Conversation
 from streamrl.run_folder import Identity, RunFolder
-from streamrl.store import history, runs
+from streamrl.seeds import digest
+from streamrl.store import history, jobs, runs, training
 from streamrl.store.database import Store, Transaction, open_database, public_url
 from streamrl.templating import PromptTemplate, load_templates
 from streamrl.tokenizer import load_tokenizer
+
+JOIN_SECONDS = 120
+
+Settings = dict[str, object]
 
 
 @dataclass(frozen=True)
@@ -32,45 +38,87 @@ class Run:
     templates: dict[str, PromptTemplate]
 
 
-def prompt_fits(config: Config, messages: Conversation) -> bool:
-    """Within the prompt limit, and with room for the longest rollout in the policy's window."""
-    tokenizer = load_tokenizer(config.policy.model)
-    limit = min(config.data.max_prompt_tokens, tokenizer.context - config.sampling.max_tokens)
-    return len(tokenizer.encode_chat(messages, think=config.policy.thinking)) <= limit
-
-
 def open_run(config: Config) -> Run:
-    """Loads no weights. Any number of workers may call it at once."""
+    """Register the run, or resume it. This is the scheduler's part, and loads no weights."""
     templates = load_templates(config.run.templates)
-    files = {"data.path": config.data.path, "data.heldout": config.data.heldout}
-    settings = fixed_settings(config) | {key: path and file_digest(path) for key, path in files.items()}
-    _check_models(config)
+    files = {key: path and file_digest(path) for key, path in _data_files(config).items()}
+    settings = _settings(config, templates) | files
 
     folder = RunFolder(config.run.dir)
     folder.create()
-    with FileLock(folder.path / "setup.lock"):
+    with FileLock(folder.locks / "setup.lock"):
         engine = open_database(config.store.url, folder.database)
         known = folder.read_identity()
         store = Store(engine, known.run_id if known else _new_run_id(folder))
         with store.transaction() as tx:
-            record = runs.find(tx)
-        if record:
-            _refuse_changes(folder, record.settings, settings)
-        elif folder.weights.path.exists():
+            registered = runs.find(tx)
+        if not registered and folder.weights.path.exists():
             raise FatalError(f"{folder.path} holds a run that is not in {public_url(engine)}; restore its store.url")
         folder.write_identity(Identity(store.run_id, public_url(engine) if config.store.url else ""))
-        if not record:
+        if not registered:
             _register(store, config, settings)
         with store.transaction(write=True) as tx:
-            return Run(config, folder, store, _plan(tx, config), history.prompt_ids(tx, "heldout"), templates)
+            plan = Plan(config, history.prompt_ids(tx, "train"))
+            _resume(tx, config, settings, plan)
+            return Run(config, folder, store, plan, history.prompt_ids(tx, "heldout"), templates)
 
 
-def _check_models(config: Config) -> None:
-    for model in (config.policy.model, config.judge.model, config.tutor.model):
-        model_folder(model, weights=False)
+def join_run(config: Config) -> Run:
+    """Wait for the scheduler to open the run. A worker that cannot see its folder must not start one of its own."""
+    templates = load_templates(config.run.templates)
+    settings, folder = _settings(config, templates), RunFolder(config.run.dir)
+    for attempt in Retrying(
+        retry=retry_if_exception_type(_NotOpenError),
+        stop=stop_after_delay(JOIN_SECONDS),
+        wait=wait_fixed(0.5),
+        reraise=True,
+    ):
+        with attempt:
+            run = _join(config, folder, settings, templates)
+    return run
+
+
+class _NotOpenError(FatalError):
+    pass
+
+
+def _join(config: Config, folder: RunFolder, settings: Settings, templates: dict[str, PromptTemplate]) -> Run:
+    if not (identity := folder.read_identity()):
+        raise _NotOpenError(f"no scheduler has opened a run in {folder.path}; every worker needs the same run.dir")
+    with FileLock(folder.locks / "setup.lock"):
+        store = Store(open_database(config.store.url, folder.database), identity.run_id)
+        with store.transaction() as tx:
+            record, prompt_ids, heldout = (
+                runs.find(tx),
+                history.prompt_ids(tx, "train"),
+                history.prompt_ids(tx, "heldout"),
+            )
+        store.engine.dispose()
+    if not record:
+        raise _NotOpenError(f"the run in {folder.path} is not in this store; every worker needs the same store.url")
+    if record.state is runs.State.FAILED:
+        raise _NotOpenError(f"the run has stopped, and no scheduler has resumed it: {record.reason}")
+    plan = Plan(config, prompt_ids)
+    if changed := [*_changes(record.settings, settings), *(["train.epochs"] * (plan.steps != record.planned_steps))]:
+        raise _NotOpenError(f"{changed[0]} is not what the scheduler has; every worker needs the same config")
+    return Run(config, folder, store, plan, heldout, templates)
+
+
+def _data_files(config: Config) -> dict[str, str]:
+    return {"data.path": config.data.path, "data.heldout": config.data.heldout}
+
+
+def _settings(config: Config, templates: dict[str, PromptTemplate]) -> Settings:
+    """What shapes the result. Files go by their digest."""
+    for settings in (config.policy, config.judge, config.tutor):
+        if settings.engine != "openai":
+            model_folder(settings.model, weights=False)
     context = load_tokenizer(config.policy.model).context
     if config.sampling.max_tokens >= context:
         raise FatalError(f"sampling.max_tokens leaves no room for a prompt in the policy's context of {context} tokens")
+    used = (f"judge_{config.judge.kind}", "examine", "rubric")
+    digests = {f"template.{name.partition('_')[0]}": digest(templates[name].source) for name in used}
+    return fixed_settings(config) | digests | {"policy.tokenizer": load_tokenizer(config.policy.model).digest()}
 
 
 def _new_run_id(folder: RunFolder) -> str:
@@ -78,25 +126,34 @@ def _new_run_id(folder: RunFolder) -> str:
     return f"{re.sub(r'[^A-Za-z0-9_-]', '_', folder.path.name)[:40]}-{secrets.token_hex(4)}"
 
 
-def _register(store: Store, config: Config, settings: dict[str, object]) -> None:
+def _register(store: Store, config: Config, settings: Settings) -> None:
     fits, data = partial(prompt_fits, config), config.data
-    training = select_prompts(data.path, fits, data.limit, config.run.seed)
+    prompts = select_prompts(data.path, fits, data.limit, config.run.seed)
     heldout = select_prompts(data.heldout, fits, None, config.run.seed) if data.heldout else []
     with store.transaction(write=True) as tx:
         runs.register(tx, settings)
-        history.add_prompts(tx, "train", training)
+        history.add_prompts(tx, "train", prompts)
         history.add_prompts(tx, "heldout", [replace(prompt, id=f"heldout/{prompt.id}") for prompt in heldout])
 
 
-def _refuse_changes(folder: RunFolder, recorded: dict[str, object], settings: dict[str, object]) -> None:
-    for key, before in recorded.items():
-        if settings.get(key, before) != before:
-            is_file = key in ("data.path", "data.heldout")
-            change = f"the file in {key} has changed" if is_file else f"{key} was {before} and is now {settings[key]}"
-            raise FatalError(f"cannot resume {folder.path}: {change}; change it back, or choose a new run.dir")
+def _changes(recorded: Settings, settings: Settings) -> Settings:
+    return {key: settings[key] for key, before in recorded.items() if settings.get(key, before) != before}
 
 
-def _plan(tx: Transaction, config: Config) -> Plan:
-    plan = Plan(config, history.prompt_ids(tx, "train"))
+def _resume(tx: Transaction, config: Config, settings: Settings, plan: Plan) -> None:
+    record, logged = runs.get(tx), training.last_logged_step(tx)
+    changed = _changes(record.settings, settings)
+    for key, value in changed.items():
+        # The schedule of rounds is part of the plan, from which jobs have been issued.
+        acceptable = key.startswith(("judge.", "tutor.", "template.")) and key not in ("tutor.every", "tutor.start")
+        if not (acceptable and config.run.accept_changes):
+            by_value = key in SETTINGS and SETTINGS[key].fixed
+            change = f"{key} was {record.settings[key]} and is now {value}" if by_value else f"{key} has changed"
+            remedy = "pass --set run.accept_changes=true" if acceptable else "choose a new run.dir"
+            raise FatalError(f"cannot resume {config.run.dir}: {change}; change it back, or {remedy}")
+    if plan.steps < logged:
+        raise FatalError(f"cannot resume {config.run.dir}: it has reached step {logged}, and the plan has {plan.steps}")
+    runs.change_settings(tx, changed, logged)
+    if record.state is runs.State.FAILED:
+        jobs.forget_drops(tx, logged + 1 if logged else 0)
     runs.resume(tx, plan.steps, plan.groups)
-    return plan

@@ -34,6 +34,8 @@ async def _schedule(worker: Worker, bell: Doorbell) -> None:
 
 
 def _due_jobs(tx: Transaction, run: Run) -> list[Job]:
+    if not training.published(tx, 1):
+        return []
     version = training.version(tx)
     steps = run.plan.horizon(version)
     heldout = run.heldout if version == 0 or not steps else []

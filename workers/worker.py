@@ -1,9 +1,9 @@
 """What every worker has to hand, and the loop that feeds it jobs."""
 
 import asyncio
-from collections.abc import Callable, Coroutine
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Callable, Coroutine
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 import structlog
@@ -12,14 +12,14 @@ from streamrl import metrics
 from streamrl.bus.base import Bus, Delivery
 from streamrl.concurrency import all_of, first_of
 from streamrl.engines.pool import Engines
-from streamrl.errors import ContextOverflowError, FatalError, first_line
+from streamrl.errors import BadReplyError, ContextOverflowError, FatalError, first_line
 from streamrl.messages import Job, Role, Stage
 from streamrl.seeds import derive_seed
 from streamrl.store import jobs
 from streamrl.workers.run import Run
 
 POLL_SECONDS = 1.0
-RETRY_SECONDS = 1.0
+RETRY_SECONDS = 5.0
 
 Handler = Callable[[Job], Coroutine[Any, Any, None]]
 
@@ -32,6 +32,7 @@ class Worker:
     run: Run
     bus: Bus
     engines: Engines
+    _deadlines: list[asyncio.Timeout] = field(default_factory=list)
 
     def seed(self, *parts: str | int) -> int:
         return derive_seed(self.run.config.run.seed, self.role.value, *parts)
@@ -73,7 +74,7 @@ class Worker:
         config = self.run.config.run
         try:
             with metrics.JOB_SECONDS.labels(self.role).time():
-                async with asyncio.timeout(config.job_seconds):
+                async with self._deadline(config.job_seconds):
                     await handle(job)
             metrics.JOBS.labels(self.role, "done").inc()
         except FatalError:
@@ -82,8 +83,22 @@ class Worker:
             reason = f"{self.role}: " + ("run.job_seconds passed" if type(error) is TimeoutError else first_line(error))
             log.warning("a job failed", job=job.key, prompt=job.prompt_id, reason=reason)
             metrics.JOBS.labels(self.role, "failed").inc()
-            limit = 1 if isinstance(error, ContextOverflowError) else config.job_attempts
+            # A bad reply has had its own attempts already.
+            limit = 1 if isinstance(error, ContextOverflowError | BadReplyError) else config.job_attempts
             await self.run.store.write(jobs.record_failure, job, Stage(self.role), reason, limit)
+
+    @asynccontextmanager
+    async def _deadline(self, seconds: float) -> AsyncIterator[None]:
+        """Jobs queue inside an engine, so a job's clock starts again whenever one ahead of it finishes."""
+        async with asyncio.timeout(seconds) as deadline:
+            self._deadlines.append(deadline)
+            try:
+                yield
+                for later in self._deadlines[self._deadlines.index(deadline) + 1 :]:
+                    if not later.expired():
+                        later.reschedule(asyncio.get_running_loop().time() + seconds)
+            finally:
+                self._deadlines.remove(deadline)
 
 
 class Doorbell:

@@ -4,24 +4,34 @@ import asyncio
 import ctypes
 import os
 import signal
+import socket
 import sys
+import time
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 from pathlib import Path
 
+import structlog
+
+from streamrl.errors import FATAL_EXIT_CODE, FatalError
+
 STOP_SECONDS = 10
+QUICK_DEATHS_LIMIT = 5
+STEADY_SECONDS = 600
 PR_SET_PDEATHSIG = 1
+
+log = structlog.get_logger()
 
 
 @asynccontextmanager
 async def child(
-    command: Sequence[str], environment: Mapping[str, str], log: Path
+    command: Sequence[str], environment: Mapping[str, str], output_file: Path
 ) -> AsyncIterator[asyncio.subprocess.Process]:
-    log.parent.mkdir(exist_ok=True)
-    # On Linux the kernel ends the child even if this process is killed outright.
-    bind = partial(ctypes.CDLL(None).prctl, PR_SET_PDEATHSIG, signal.SIGKILL) if sys.platform == "linux" else None
-    with log.open("ab") as output:
+    output_file.parent.mkdir(exist_ok=True)
+    # On Linux the kernel ends the child even if this process is killed outright. SIGTERM lets a server stop its own.
+    bind = partial(ctypes.CDLL(None).prctl, PR_SET_PDEATHSIG, signal.SIGTERM) if sys.platform == "linux" else None
+    with output_file.open("ab") as output:
         process = await asyncio.create_subprocess_exec(
             *command,
             env={**os.environ, **environment},
@@ -42,7 +52,33 @@ async def child(
         await process.wait()
 
 
-def last_line(log: Path) -> str:
-    with log.open("rb") as file:
-        file.seek(max(log.stat().st_size - 4096, 0))
+async def keep_running(
+    command: Sequence[str], environment: Mapping[str, str], output: Path, *, may_finish: bool
+) -> None:
+    quick_deaths = 0
+    while True:
+        started = time.monotonic()
+        async with child(command, environment, output) as process:
+            code = await process.wait()
+        if code == 0 and may_finish:
+            return
+        quick_deaths = quick_deaths + 1 if time.monotonic() - started < STEADY_SECONDS else 1
+        if code == FATAL_EXIT_CODE or quick_deaths == QUICK_DEATHS_LIMIT:
+            raise FatalError(f"{output.stem} stopped: {last_line(output).removeprefix('error: ')} (see {output})")
+        log.warning("a process died, and is being restarted", process=output.stem, code=code, log=str(output))
+        await asyncio.sleep(1)
+
+
+def streamrl_command(words: Sequence[str], overrides: Sequence[str]) -> list[str]:
+    return [sys.executable, "-P", "-m", "streamrl", *words, *(f"--set={override}" for override in overrides)]
+
+
+def is_listening(port: int) -> bool:
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+def last_line(output_file: Path) -> str:
+    with output_file.open("rb") as file:
+        file.seek(max(output_file.stat().st_size - 4096, 0))
         return file.read().decode(errors="replace").strip().rpartition("\n")[2]

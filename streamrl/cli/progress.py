@@ -1,7 +1,7 @@
 """The progress bar. It reads the store, so it is the same wherever the workers run."""
 
 import asyncio
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from typing import Any, NoReturn
 
 from rich.progress import BarColumn, Progress, TextColumn
@@ -15,13 +15,13 @@ from streamrl.workers.run import Run
 REFRESH_SECONDS = 1.0
 
 
-async def showing(run: Run, work: Coroutine[Any, Any, None]) -> None:
+async def showing(run: Run, work: Callable[[], Coroutine[Any, Any, None]]) -> None:
     columns = TextColumn("step {task.completed}/{task.total}"), BarColumn(None), TextColumn("{task.description}")
     with Progress(
         *columns, console=console, transient=True, disable=not console.is_terminal, auto_refresh=False
     ) as bar:
         display = _Display(run, bar, await run.store.read(training.version))
-        await first_of(work, display.keep_fresh())
+        await first_of(work(), display.keep_fresh())
         await display.refresh()
 
 

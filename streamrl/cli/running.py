@@ -3,8 +3,9 @@
 import asyncio
 import shutil
 import signal
-from collections.abc import AsyncIterator, Coroutine, Iterator, Sequence
-from contextlib import aclosing, asynccontextmanager, contextmanager
+from collections.abc import Callable, Coroutine, Iterator, Sequence
+from contextlib import aclosing, contextmanager
+from functools import partial
 from typing import Any
 
 from filelock import FileLock, Timeout
@@ -12,7 +13,7 @@ from filelock import FileLock, Timeout
 from streamrl.bus.base import Bus
 from streamrl.bus.jetstream import JetStreamBus
 from streamrl.bus.memory import MemoryBus
-from streamrl.cli import progress, reporting, supervisor, terminal
+from streamrl.cli import progress, reporting, serving, supervisor, terminal
 from streamrl.concurrency import first_of
 from streamrl.config import Config
 from streamrl.config_files import load_config
@@ -21,23 +22,23 @@ from streamrl.errors import FATAL_EXIT_CODE, FatalError
 from streamrl.hub import model_folder
 from streamrl.messages import Role
 from streamrl.run_folder import RunFolder
+from streamrl.store import runs
 from streamrl.workers.hosting import host, serving_metrics
-from streamrl.workers.run import Run, open_run
+from streamrl.workers.run import Run, join_run, open_run
 
 
 async def train(source: str, overrides: Sequence[str]) -> None:
-    async with _leading(load_config(source, overrides)) as run, _open_bus(run) as bus:
+    async def work(run: Run) -> None:
         with serving_metrics(run, "train"):
-            await progress.showing(run, host(run, bus, list(Role), Engines()))
-    reporting.summary(run.store, run.folder)
+            await _host(run, list(Role))
+
+    await _lead(load_config(source, overrides), source, overrides, work)
 
 
 async def up(source: str, overrides: Sequence[str]) -> None:
     config = load_config(source, overrides)
     nats_server = None if config.bus.url else supervisor.find_nats_server()
-    async with _leading(config) as run:
-        await progress.showing(run, supervisor.supervise(run, source, overrides, nats_server))
-    reporting.summary(run.store, run.folder)
+    await _lead(config, source, overrides, lambda run: supervisor.supervise(run, source, overrides, nats_server))
 
 
 async def worker(role: Role, source: str, overrides: Sequence[str]) -> None:
@@ -45,10 +46,9 @@ async def worker(role: Role, source: str, overrides: Sequence[str]) -> None:
     if not config.bus.url:
         raise FatalError("a worker needs a NATS server; set bus.url or STREAMRL_BUS_URL")
     await _check_bus(config)
-    run = await asyncio.to_thread(open_run, config)
-    async with _open_bus(run) as bus:
-        with serving_metrics(run, role):
-            await host(run, bus, [role], Engines())
+    run = await asyncio.to_thread(open_run if role is Role.SCHEDULER else join_run, config)
+    with serving_metrics(run, role):
+        await _host(run, [role])
 
 
 def until_stopped(command: Coroutine[Any, Any, None]) -> None:
@@ -67,23 +67,28 @@ def until_stopped(command: Coroutine[Any, Any, None]) -> None:
     asyncio.run(main())
 
 
-@asynccontextmanager
-async def _leading(config: Config) -> AsyncIterator[Run]:
-    """Open a run for the one command that starts all of its workers."""
+async def _lead(
+    config: Config, source: str, overrides: Sequence[str], work: Callable[[Run], Coroutine[Any, Any, None]]
+) -> None:
+    """What train and up share: the checks, the inference servers, the progress bar and the summary."""
     await _check_bus(config)
     with _alone_in(RunFolder(config.run.dir)):
+        await serving.check_servers(config)
         run = await asyncio.to_thread(open_run, config)
         shutil.rmtree(run.folder.metrics, ignore_errors=True)
         terminal.say(f"{run.folder.path}: {run.plan.steps} steps of {config.policy.model}", "bold")
-        for model in (config.policy.model, config.judge.model, config.tutor.model):
-            await asyncio.to_thread(model_folder, model, weights=True)
-        yield run
+        if (await run.store.read(runs.get)).state is not runs.State.FINISHED:
+            for settings in (config.policy, config.judge, config.tutor):
+                if settings is config.policy or not settings.urls:
+                    await asyncio.to_thread(model_folder, settings.model, weights=True)
+            await serving.with_servers(config, source, overrides, progress.showing(run, partial(work, run)))
+    reporting.summary(run.store, run.folder)
 
 
 @contextmanager
 def _alone_in(folder: RunFolder) -> Iterator[None]:
     folder.create()
-    lock = FileLock(folder.path / "leader.lock", blocking=False)
+    lock = FileLock(folder.locks / "leader.lock", blocking=False)
     try:
         lock.acquire()
     except Timeout:
@@ -99,9 +104,8 @@ async def _check_bus(config: Config) -> None:
         await (await JetStreamBus.connect(config.bus, "check")).aclose()
 
 
-@asynccontextmanager
-async def _open_bus(run: Run) -> AsyncIterator[Bus]:
+async def _host(run: Run, roles: Sequence[Role]) -> None:
     config = run.config.bus
     bus: Bus = await JetStreamBus.connect(config, run.store.run_id) if config.url else MemoryBus()
-    async with aclosing(bus):
-        yield bus
+    async with aclosing(bus), aclosing(Engines()) as engines:
+        await host(run, bus, roles, engines)

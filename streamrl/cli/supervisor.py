@@ -5,25 +5,18 @@ import os
 import secrets
 import shutil
 import socket
-import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
-import structlog
-
-from streamrl.cli.processes import child, last_line
+from streamrl.cli.processes import is_listening, keep_running, streamrl_command
 from streamrl.concurrency import all_of, first_of
 from streamrl.config_files import URL_VARIABLES
-from streamrl.errors import FATAL_EXIT_CODE, FatalError
+from streamrl.errors import FatalError
 from streamrl.messages import Role
 from streamrl.workers.run import Run
 
-QUICK_DEATHS_LIMIT = 5
-STEADY_SECONDS = 600
 NATS_START_SECONDS = 15
-
-log = structlog.get_logger()
 
 
 def find_nats_server() -> str:
@@ -65,26 +58,9 @@ async def _run_workers(run: Run, source: str, overrides: Sequence[str], bus_url:
     workers = []
     for index, (role, number) in enumerate(replicas):
         settings = [*overrides, f"metrics.port={config.metrics.port and config.metrics.port + index}"]
-        command = [sys.executable, "-P", "-m", "streamrl", "worker", role, source, *(f"--set={s}" for s in settings)]
+        command = streamrl_command(["worker", role, source], settings)
         workers.append(keep_running(command, environment, run.folder.logs / f"{role}-{number}.log", may_finish=True))
     await all_of(*workers)
-
-
-async def keep_running(
-    command: Sequence[str], environment: Mapping[str, str], output: Path, *, may_finish: bool
-) -> None:
-    quick_deaths = 0
-    while True:
-        started = time.monotonic()
-        async with child(command, environment, output) as process:
-            code = await process.wait()
-        if code == 0 and may_finish:
-            return
-        quick_deaths = quick_deaths + 1 if time.monotonic() - started < STEADY_SECONDS else 1
-        if code == FATAL_EXIT_CODE or quick_deaths == QUICK_DEATHS_LIMIT:
-            raise FatalError(f"{output.stem} stopped: {last_line(output).removeprefix('error: ')} (see {output})")
-        log.warning("a process died, and is being restarted", process=output.stem, code=code, log=str(output))
-        await asyncio.sleep(1)
 
 
 def _free_port() -> int:
@@ -95,8 +71,7 @@ def _free_port() -> int:
 async def _wait_for_port(port: int, output: Path) -> None:
     deadline = time.monotonic() + NATS_START_SECONDS
     while time.monotonic() < deadline:
-        with socket.socket() as probe:
-            if probe.connect_ex(("127.0.0.1", port)) == 0:
-                return
+        if is_listening(port):
+            return
         await asyncio.sleep(0.05)
     raise FatalError(f"nats-server did not start; see {output}")

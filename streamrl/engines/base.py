@@ -1,6 +1,7 @@
 """What the workers need from an engine."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractAsyncContextManager
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
@@ -29,6 +30,9 @@ class Sampling(msgspec.Struct, frozen=True):
         return cls(config.max_tokens, config.temperature, config.top_p, config.top_k)
 
 
+ONE_TOKEN = Sampling(max_tokens=1, temperature=1.0, top_p=1.0, top_k=0)
+
+
 class Regex(msgspec.Struct, frozen=True):
     pattern: str
 
@@ -42,7 +46,7 @@ Form = Regex | JsonSchema
 
 class Question(msgspec.Struct, frozen=True):
     messages: Conversation
-    form: Form
+    form: Form | None
     """Binds the answer only, so that the model can think first."""
     sampling: Sampling
     think: bool
@@ -67,6 +71,9 @@ class Advisor(Protocol):
 
     async def choose(self, conversations: Sequence[Conversation], choices: Sequence[str]) -> list[list[float]]:
         """For each conversation, the probabilities of one-token replies, normalised over `choices`."""
+
+    def sharing(self, leads: Sequence[Conversation]) -> AbstractAsyncContextManager[None]:
+        """Announces that each call made inside begins much like one of `leads`, so that the common part is kept."""
 
 
 async def ask(

@@ -1,32 +1,65 @@
 """Opening the engine that a role's config names."""
 
 import asyncio
+from contextlib import AsyncExitStack
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from streamrl.config import AdvisorConfig, ModelConfig
 from streamrl.engines.base import Advisor, Sampler
+from streamrl.engines.remote.advisors import ApiAdvisor, ServerAdvisor
+from streamrl.engines.remote.launch import server_urls
+from streamrl.engines.remote.replicas import Replicas, S
+from streamrl.engines.remote.sampler import ServerSampler
+from streamrl.engines.remote.server import Server
+from streamrl.engines.remote.sglang import SglangServer
+from streamrl.engines.remote.token_server import TokenServer
+from streamrl.engines.remote.vllm import VllmServer
 
 if TYPE_CHECKING:
     from streamrl.engines.local.engine import LocalEngine
 
 
 class Engines:
-    """A process's engines. Judge and tutor share one when they name the same model."""
+    """A process's engines. Judge and tutor share a local one when they name the same model."""
 
     def __init__(self) -> None:
         self._advisors: dict[tuple[str, str], Advisor] = {}
         self._opening = asyncio.Lock()
+        self._connections = AsyncExitStack()
 
-    async def sampler(self, config: ModelConfig) -> Sampler:
-        async with self._opening:
-            return await _open_local(config)
+    async def sampler(self, config: ModelConfig, run_id: str, locks: Path) -> Sampler:
+        if config.engine == "local":
+            async with self._opening:
+                return await _open_local(config)
+        return ServerSampler(self._replicas(token_servers(config)), run_id, locks)
 
     async def advisor(self, config: AdvisorConfig) -> Advisor:
+        key = (config.model, config.device if config.engine == "local" else type(config).__name__)
         async with self._opening:
-            key = (config.model, config.device)
             if key not in self._advisors:
-                self._advisors[key] = await _open_local(config)
+                self._advisors[key] = await self._open_advisor(config)
             return self._advisors[key]
+
+    async def _open_advisor(self, config: AdvisorConfig) -> Advisor:
+        if config.engine == "local":
+            return await _open_local(config)
+        if config.engine == "openai":
+            return ApiAdvisor(self._replicas([Server(url, config) for url in server_urls(config)]), config)
+        return ServerAdvisor(self._replicas(token_servers(config)))
+
+    def _replicas(self, servers: list[S]) -> Replicas[S]:
+        replicas = Replicas(servers)
+        self._connections.push_async_callback(replicas.aclose)
+        return replicas
+
+    async def aclose(self) -> None:
+        await self._connections.aclose()
+
+
+def token_servers(config: ModelConfig) -> list[TokenServer]:
+    dialect = VllmServer if config.engine == "vllm" else SglangServer
+    return [dialect(url, config) for url in server_urls(config)]
 
 
 async def _open_local(config: ModelConfig) -> "LocalEngine":

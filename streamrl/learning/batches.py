@@ -38,6 +38,7 @@ class MicroBatch:
         self.advantages = torch.tensor(
             [example.advantage for example in examples for _ in example.rollout.token_ids], device=device
         )
+        self.kept = _kept_ids(rollouts, device)
         self.flat = not any(example.advantage for example in examples)
 
 
@@ -62,6 +63,14 @@ def make_minibatches(groups: Sequence[ScoredGroup], config: TrainConfig, device:
         if examples:
             minibatches.append(MiniBatch([MicroBatch(examples[part], device) for part in parts], tokens))
     return minibatches
+
+
+def _kept_ids(rollouts: Sequence[Rollout], device: torch.device) -> torch.Tensor:
+    """[tokens, widest], padded with -1. A row of nothing but padding stands for the whole vocabulary."""
+    counts = np.concatenate([each.kept.counts if each.kept else [0] * len(each.token_ids) for each in rollouts])
+    kept = np.full((len(counts), counts.max()), -1)
+    kept[np.arange(counts.max()) < counts[:, None]] = [i for each in rollouts if each.kept for i in each.kept.ids]
+    return torch.as_tensor(kept, device=device)
 
 
 def _examples(scored: ScoredGroup, config: TrainConfig) -> list[Example]:

@@ -15,12 +15,13 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from streamrl.config import Config
 from streamrl.learning.batches import MicroBatch, MiniBatch, make_minibatches
-from streamrl.learning.logprobs import response_logprobs
+from streamrl.learning.logprobs import Scores, response_scores
 from streamrl.learning.loss import grpo_loss
 from streamrl.messages import ScoredGroup, UpdateStats
 from streamrl.modeling.devices import Device
 from streamrl.modeling.loading import load_model
-from streamrl.modeling.weights import WEIGHTS_FILE, NamedWeights, named_weights, read_weights
+from streamrl.modeling.weights import named_weights, read_weights
+from streamrl.run_folder import WEIGHTS_FILE
 
 OPTIMIZER_FILE = "optimizer.safetensors"
 
@@ -43,7 +44,7 @@ class Trainer:
         minibatches = make_minibatches(groups, self._config, self.device.torch)
         # The first update measures its own start-of-step log-probs, and a zero advantage needs none.
         start = {
-            part: self.frozen_logprobs(self.model, part)
+            part: self.frozen_scores(self.model, part)
             for minibatch in minibatches[1:]
             for part in minibatch.parts
             if not part.flat
@@ -74,33 +75,25 @@ class Trainer:
             grad_norm=sum(norms) / max(len(norms), 1),
         )
 
-    def accumulate_gradients(self, minibatch: MiniBatch, start: dict[MicroBatch, Tensor]) -> Counter[str]:
+    def accumulate_gradients(self, minibatch: MiniBatch, start: dict[MicroBatch, Scores]) -> Counter[str]:
         """Backpropagate the mini-batch's token mean. Returns sums over its tokens."""
         sums = Counter(tokens=minibatch.tokens)
         for part in minibatch.parts:
-            reference = self.frozen_logprobs(self._reference, part) if self._reference else None
+            reference = self.frozen_scores(self._reference, part).logprobs if self._reference else None
             with self.device.autocast():
-                current, entropy = response_logprobs(self.model, part, self._temperature)
-            at_start = start.get(part, current.detach())
-            gap = at_start - part.sampler_logprobs
-            losses = grpo_loss(
-                current, at_start, at_start if reference is None else reference, gap, part.advantages, self._config
-            )
+                current = response_scores(self.model, part, self._temperature)
+            scores_at_start = start.get(part, current)
+            at_start, gap = scores_at_start.logprobs.detach(), scores_at_start.like_sampler - part.sampler_logprobs
+            anchor = at_start if reference is None else reference
+            losses = grpo_loss(current.logprobs, at_start, anchor, gap, part.advantages, self._config)
             (losses.loss.sum() / minibatch.tokens).backward()
 
             compared = part.advantages != 0
-            measures = {"loss": losses.loss, "entropy": entropy, "clipped": losses.clipped}
+            measures = {"loss": losses.loss, "entropy": current.entropy, "clipped": losses.clipped}
             measures |= {"mismatch": gap.abs() * compared, "compared": compared}
             measures |= {} if reference is None else {"kl": losses.kl}
-            sums.update({name: values.sum().item() for name, values in measures.items()}, computed=len(current))
+            sums.update({name: values.sum().item() for name, values in measures.items()}, computed=len(gap))
         return sums
-
-    def serving_weights(self) -> NamedWeights:
-        """A copy in the engines' dtype, which the next step cannot change."""
-        return {
-            name: tensor.to(self.device.dtype if tensor.is_floating_point() else tensor.dtype).to("cpu", copy=True)
-            for name, tensor in named_weights(self.model).items()
-        }
 
     def save(self, folder: Path) -> None:
         save_file(named_weights(self.model), folder / WEIGHTS_FILE)
@@ -118,9 +111,9 @@ class Trainer:
         self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": state})
 
     @torch.no_grad()
-    def frozen_logprobs(self, model: PreTrainedModel, part: MicroBatch) -> Tensor:
+    def frozen_scores(self, model: PreTrainedModel, part: MicroBatch) -> Scores:
         with self.device.autocast():
-            return response_logprobs(model, part, self._temperature)[0]
+            return response_scores(model, part, self._temperature)
 
 
 def _recompute_layers(model: PreTrainedModel) -> None:

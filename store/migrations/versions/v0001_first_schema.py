@@ -101,6 +101,7 @@ def _create_tables() -> None:
         "runs",
         sa.Column("run_id", sa.Text, nullable=False),
         sa.Column("settings", sa.JSON, nullable=False),
+        sa.Column("start_digest", sa.Text),
         sa.Column("planned_steps", sa.Integer, nullable=False),
         sa.Column("planned_groups", sa.Integer, nullable=False),
         sa.Column("state", sa.Text, nullable=False),
@@ -146,11 +147,22 @@ def _create_tables() -> None:
         sa.UniqueConstraint("run_id", "split", "position", name="prompts_in_order"),
     )
     op.create_table(
+        "setting_changes",
+        sa.Column("run_id", sa.Text, nullable=False),
+        sa.Column("number", sa.Integer, nullable=False),
+        sa.Column("setting", sa.Text, nullable=False),
+        sa.Column("old_value", sa.JSON, nullable=False),
+        sa.Column("new_value", sa.JSON, nullable=False),
+        sa.Column("after_step", sa.Integer, nullable=False),
+        sa.Column("created_at", sa.DateTime(timezone=True), nullable=False),
+        sa.ForeignKeyConstraint(["run_id"], ["runs.run_id"]),
+        sa.PrimaryKeyConstraint("run_id", "number"),
+    )
+    op.create_table(
         "steps",
         sa.Column("run_id", sa.Text, nullable=False),
         sa.Column("step", sa.Integer, nullable=False),
         sa.Column("epoch", sa.Integer, nullable=False),
-        sa.Column("weights_folder", sa.Text, nullable=False),
         sa.Column("trained_groups", sa.Integer, nullable=False),
         sa.Column("reward_mean", sa.Double),
         sa.Column("reward_variance", sa.Double),
@@ -172,6 +184,14 @@ def _create_tables() -> None:
         sa.Column("created_at", sa.DateTime(timezone=True), nullable=False),
         sa.ForeignKeyConstraint(["run_id"], ["runs.run_id"]),
         sa.PrimaryKeyConstraint("run_id", "step"),
+    )
+    op.create_table(
+        "versions",
+        sa.Column("run_id", sa.Text, nullable=False),
+        sa.Column("version", sa.Integer, nullable=False),
+        sa.Column("folder", sa.Text, nullable=False),
+        sa.ForeignKeyConstraint(["run_id"], ["runs.run_id"]),
+        sa.PrimaryKeyConstraint("run_id", "version"),
     )
     op.create_table(
         "jobs",

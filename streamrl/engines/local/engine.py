@@ -3,6 +3,7 @@
 import asyncio
 import random
 from collections.abc import Sequence
+from contextlib import AbstractAsyncContextManager, nullcontext
 from functools import cached_property
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from streamrl import metrics
 from streamrl.config import ModelConfig
 from streamrl.engines.base import Question, Sampling
 from streamrl.engines.local.decoder import PREFILL_TOKENS, Decoder, Row
-from streamrl.engines.local.guidance import Guides
+from streamrl.engines.local.guidance import Guide, Guides
 from streamrl.errors import BadReplyError, ContextOverflowError
 from streamrl.messages import Rollout
 from streamrl.modeling.attention import tree_states
@@ -54,7 +55,7 @@ class LocalEngine:
         prompt_ids = await self._device.run(self._tokenizer.encode_chat, question.messages, think=question.think)
         self._check_fits(len(prompt_ids) + 1)
         room = min(question.sampling.max_tokens, self._tokenizer.context - len(prompt_ids))
-        guide = await self._device.run(lambda: self._guides.start(question.form, prompt_ids, think=question.think))
+        guide = await self._device.run(self._guide, question, prompt_ids)
         row = Row(prompt_ids, replace(question.sampling, max_tokens=room), random.Random(question.seed), guide)
         await self._generate([row])
         if not row.stopped:
@@ -65,11 +66,15 @@ class LocalEngine:
     async def choose(self, conversations: Sequence[Conversation], choices: Sequence[str]) -> list[list[float]]:
         return await self._device.run(self._choose, conversations, choices)
 
+    def sharing(self, leads: Sequence[Conversation]) -> AbstractAsyncContextManager[None]:
+        # The token tree finds what is shared by itself.
+        return nullcontext()
+
     @torch.no_grad()
     def _choose(self, conversations: Sequence[Conversation], choices: Sequence[str]) -> list[list[float]]:
         prompts = [self._tokenizer.encode_chat(messages, think=False) for messages in conversations]
         self._check_fits(max(map(len, prompts)))
-        tokens = [self._tokenizer.encode(choice)[-1] for choice in choices]
+        tokens = self._tokenizer.choice_ids(choices)
         probabilities = []
         for part in split_by_budget(prompts, self._tokenizer.context + PREFILL_TOKENS):
             tree = build_tree(prompts[part])
@@ -81,6 +86,9 @@ class LocalEngine:
     @cached_property
     def _guides(self) -> Guides:
         return Guides(self._tokenizer, self._model.config.vocab_size)
+
+    def _guide(self, question: Question, prompt_ids: list[int]) -> Guide | None:
+        return self._guides.start(question.form, prompt_ids, think=question.think) if question.form else None
 
     def _load(self, version: int, folder: Path) -> None:
         if version > self._decoder.version:

@@ -52,7 +52,7 @@ class Guides:
 
     def start(self, form: Form, prompt_ids: list[int], *, think: bool) -> Guide:
         if isinstance(form, Regex):
-            grammar = LLMatcher.grammar_from_regex(r"\n{0,2}" + form.pattern)
+            grammar = LLMatcher.grammar_from_regex(form.pattern)
         else:
             layout = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
             grammar = LLMatcher.grammar_from_json_schema(form.schema | {"x-guidance": layout})

@@ -1,0 +1,161 @@
+"""`streamrl doctor`: what can be checked before a run spends a GPU-day. It leaves no run behind."""
+
+import asyncio
+import math
+import shutil
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import aclosing
+from functools import partial
+
+import msgspec
+from safetensors import safe_open
+
+from streamrl.bus.jetstream import JetStreamBus
+from streamrl.cli import serving, supervisor
+from streamrl.cli.terminal import one_line, print_json, say
+from streamrl.config import MODEL_ROLES, Config, ModelConfig
+from streamrl.config_files import load_config
+from streamrl.data import select_prompts
+from streamrl.engines.pool import Engines, token_servers
+from streamrl.engines.remote.server import ServerDownError
+from streamrl.errors import BadReplyError, ContextOverflowError, FatalError
+from streamrl.hub import WEIGHT_FILES, model_folder
+from streamrl.judges import grade, make_judge
+from streamrl.limits import MARGIN_TOKENS, context_needed, prompt_fits
+from streamrl.prompts import Revision, Turn
+from streamrl.rubrics import Criterion
+from streamrl.run_folder import RunFolder, kept_versions
+from streamrl.store.database import open_database, public_url
+from streamrl.templating import load_templates
+from streamrl.tokenizer import load_tokenizer
+from streamrl.tutoring import Examiner, Outcome
+
+CHECK_SECONDS = 900
+EXAMPLE = Revision("doctor", 0, (Turn("user", "Name a fruit."),), (Criterion("Does the response name a fruit?", 100),))
+
+Check = Callable[[], Awaitable[str]]
+
+
+class Finding(msgspec.Struct):
+    check: str
+    ok: bool
+    detail: str
+
+
+class Doctor:
+    def __init__(self, config: Config, quiet: bool) -> None:
+        self.findings: list[Finding] = []
+        self._config, self._quiet = config, quiet
+        self._folder = RunFolder(config.run.dir)
+        self._templates = load_templates(config.run.templates)
+        self._engines = Engines()
+
+    async def examine(self, source: str, overrides: Sequence[str]) -> None:
+        self._folder.create()
+        await self._run({"data": self._data, "broker": self._broker, "store": self._store, "disk": self._disk})
+        try:
+            await serving.check_servers(self._config)
+            await serving.with_servers(self._config, source, overrides, self._examine_engines())
+        except FatalError as error:
+            self._note(Finding("servers", False, str(error)))
+
+    async def _examine_engines(self) -> None:
+        from streamrl.cli.policy_checks import PolicyChecks
+
+        async with aclosing(self._engines):
+            await self._run({f"{role} context": partial(self._context, role) for role in MODEL_ROLES})
+            with PolicyChecks(self._config, self._engines, self._folder) as policy:
+                await self._run({"log-prob parity": policy.parity, "weight update": policy.there_and_back})
+            await self._run({"judge": self._judge, "tutor": self._tutor})
+
+    async def _run(self, checks: dict[str, Check]) -> None:
+        for name, check in checks.items():
+            try:
+                self._note(Finding(name, True, await asyncio.wait_for(check(), CHECK_SECONDS)))
+            except TimeoutError:
+                self._note(Finding(name, False, f"no result in {CHECK_SECONDS} s; look at the server's log"))
+            except (FatalError, BadReplyError, ContextOverflowError, ServerDownError) as error:
+                self._note(Finding(name, False, str(error)))
+
+    def _note(self, finding: Finding) -> None:
+        self.findings.append(finding)
+        if not self._quiet:
+            line = f"{'ok  ' if finding.ok else 'FAIL'}  {finding.check:<16}{one_line(finding.detail, 1000)}"
+            say(line, None if finding.ok else "red")
+
+    async def _data(self) -> str:
+        data, fits = self._config.data, partial(prompt_fits, self._config)
+        prompts = await asyncio.to_thread(select_prompts, data.path, fits, data.limit, self._config.run.seed)
+        heldout = await asyncio.to_thread(select_prompts, data.heldout, fits, None, 0) if data.heldout else []
+        unwritten = sum(not each.rubric for each in prompts)
+        return f"{len(prompts)} prompts, {unwritten} without a rubric; {len(heldout)} held out"
+
+    async def _broker(self) -> str:
+        if not self._config.bus.url:
+            return f"`up` will start {supervisor.find_nats_server()}"
+        await (await JetStreamBus.connect(self._config.bus, "doctor")).aclose()
+        return "JetStream answers"
+
+    async def _store(self) -> str:
+        engine = await asyncio.to_thread(open_database, self._config.store.url, self._folder.database)
+        engine.dispose()
+        return public_url(engine)
+
+    async def _disk(self) -> str:
+        train, parameters = self._config.train, 0
+        for file in (await asyncio.to_thread(model_folder, self._config.policy.model, weights=True)).glob(
+            WEIGHT_FILES[0]
+        ):
+            with safe_open(file, "numpy") as tensors:
+                parameters += sum(math.prod(tensors.get_slice(name).get_shape()) for name in tensors.keys())  # noqa: SIM118
+        # One more of each exists while it is written. 4 bytes cover fp32, or bf16 with an untied head.
+        needed = parameters * (12 * (train.keep_checkpoints + 1) + 4 * (kept_versions(train.max_lag) + 2))
+        shelves = (self._folder.weights.path, self._folder.checkpoints.path)
+        held = sum(file.stat().st_size for shelf in shelves for file in shelf.glob("*/*"))
+        free = shutil.disk_usage(self._folder.path).free + held
+        detail = f"weights and checkpoints need {needed / 1e9:.1f} GB, and {free / 1e9:.1f} GB is free"
+        if needed > free:
+            raise FatalError(f"{detail}; move run.dir, or lower train.keep_checkpoints")
+        return detail
+
+    async def _context(self, role: str) -> str:
+        settings: ModelConfig = getattr(self._config, role)
+        if settings.engine == "openai":
+            return "not checked, since the API does not state its limit"
+        needed, limits = context_needed(self._config, role), [load_tokenizer(settings.model).context]
+        for server in token_servers(settings) if settings.engine != "local" else []:
+            async with aclosing(server):
+                limits.append((await server.card()).max_model_len)
+        detail = f"the worst case needs {needed} tokens, and the limit is {min(limits)}"
+        if needed - MARGIN_TOKENS > min(limits):
+            lower = "data.max_prompt_tokens or sampling.max_tokens" + (
+                "" if role == "policy" else f" or {role}.max_tokens"
+            )
+            raise FatalError(f"{detail}; raise the server's context, or lower {lower}")
+        return detail
+
+    async def _judge(self) -> str:
+        config = self._config.judge
+        judge = make_judge(await self._engines.advisor(config), config, self._templates)
+        [[verdict]] = await grade(judge, EXAMPLE, ["An apple."], seed=0)
+        if verdict.score is None:
+            raise FatalError(f"{verdict.failure}; raise judge.max_tokens, or change the template or the model")
+        return f"a right answer scored {verdict.score:.0f}"
+
+    async def _tutor(self) -> str:
+        config = self._config.tutor
+        examiner = Examiner(await self._engines.advisor(config), config, self._templates["examine"], lambda _: True)
+        examination = await examiner.examine(EXAMPLE, ["An apple.", "A pear."], seed=0)
+        if examination.outcome is Outcome.FAILED:
+            raise FatalError(f"{examination.reason}; raise tutor.max_tokens, or change the template or the model")
+        constraint = examination.advice and examination.advice.constraint
+        return f"two right answers: {examination.outcome}" + (f" ({constraint})" if constraint else "")
+
+
+async def doctor(source: str, overrides: Sequence[str], as_json: bool) -> None:
+    visit = Doctor(load_config(source, overrides), quiet=as_json)
+    await visit.examine(source, overrides)
+    if as_json:
+        print_json(visit.findings)
+    if failed := [finding.check for finding in visit.findings if not finding.ok]:
+        raise FatalError(f"these checks failed: {', '.join(failed)}")

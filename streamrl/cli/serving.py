@@ -1,0 +1,136 @@
+"""`streamrl serve`, and the inference servers that train, up and doctor start for themselves."""
+
+import asyncio
+import os
+import secrets
+import shlex
+import shutil
+import sys
+from collections.abc import Coroutine, Sequence
+from contextlib import aclosing
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+from filelock import FileLock
+
+from streamrl.cli.processes import is_listening, keep_running, streamrl_command
+from streamrl.concurrency import all_of, first_of
+from streamrl.config import MODEL_ROLES, Config, ModelConfig
+from streamrl.config_files import load_config
+from streamrl.engines.remote.launch import Launch, launches, server_command, server_program, server_urls
+from streamrl.engines.remote.server import Server, ServerDownError
+from streamrl.engines.remote.sglang import ADMIN_KEY
+from streamrl.errors import BadReplyError, FatalError
+from streamrl.hub import model_folder
+from streamrl.run_folder import RunFolder
+from streamrl.seeds import digest
+
+T = TypeVar("T")
+
+
+def serve(role: str, source: str, overrides: Sequence[str], replica: int, host: str, only_print: bool) -> None:
+    config = load_config(source, overrides)
+    settings: ModelConfig = getattr(config, role)
+    if settings.engine not in ("vllm", "sglang"):
+        raise FatalError(f"{role}.engine is {settings.engine}, which has no server to start; use vllm or sglang")
+    if replica > settings.device.count(",") + 1:
+        raise FatalError(f"{role}.device is {settings.device}, which has no replica {replica}")
+    if not only_print:
+        _check_installed(config, settings.engine)
+        if role == "policy" and settings.engine == "sglang" and not os.environ.get(ADMIN_KEY):
+            raise FatalError(f"SGLang takes weights only with a key; set {ADMIN_KEY} for it and the rollout workers")
+    model = _untied_copy(config) if role == "policy" and settings.engine == "vllm" else settings.model
+    command, environment = server_command(config, Launch(role, replica - 1, settings), model, host)
+    if only_print:
+        print(shlex.join(["env", *(f"{name}={value}" for name, value in environment.items()), *command]))
+        return
+    if settings.engine == "vllm" and (key := os.environ.get(settings.api_key_env)):
+        environment["VLLM_API_KEY"] = key
+    # The servers call compilers that are installed beside them.
+    environment["PATH"] = str(Path(command[0]).parent) + os.pathsep + os.environ.get("PATH", "")
+    sys.stdout.flush()
+    os.execve(command[0], command, os.environ | environment)
+
+
+async def check_servers(config: Config) -> None:
+    """Before anything is loaded: named servers answer, and the others can be started."""
+    for role in MODEL_ROLES:
+        settings: ModelConfig = getattr(config, role)
+        if settings.engine != "local" and settings.urls:
+            problems = await all_of(*(_why_down(url, settings) for url in server_urls(settings)))
+            if all(problems):
+                raise FatalError(f"{problems[0]}; start it, or correct {role}.urls")
+    for launch in launches(config):
+        _check_installed(config, launch.settings.engine)
+        # A server that is there already may be another run's, whose weights must not be replaced.
+        if is_listening(launch.port):
+            raise FatalError(
+                f"port {launch.port} is in use; change {launch.role}.port, or name it in {launch.role}.urls"
+            )
+
+
+async def with_servers(config: Config, source: str, overrides: Sequence[str], work: Coroutine[Any, Any, T]) -> T:
+    """Start the servers that no URL names, do `work` once they are up, and restart any that dies meanwhile."""
+    if not (planned := launches(config)):
+        return await work
+    os.environ.setdefault(ADMIN_KEY, secrets.token_hex(16))
+    logs = RunFolder(config.run.dir).logs
+
+    async def work_once_ready() -> T:
+        try:
+            async with asyncio.timeout(config.servers.start_seconds):
+                for launch in planned:
+                    while await _why_down(server_urls(launch.settings)[launch.replica], launch.settings):
+                        await asyncio.sleep(1)
+        except TimeoutError:
+            raise FatalError(f"the servers did not come up within servers.start_seconds; see {logs}") from None
+        return await work
+
+    def supervised(launch: Launch) -> Coroutine[Any, Any, Any]:
+        command = streamrl_command(["serve", launch.role, source, f"--replica={launch.replica + 1}"], overrides)
+        return keep_running(command, {}, logs / f"{launch.role}-server-{launch.replica + 1}.log", may_finish=False)
+
+    print(f"Starting {len(planned)} inference servers; their logs are in {logs}", file=sys.stderr)
+    try:
+        return await first_of(work_once_ready(), *map(supervised, planned))
+    finally:
+        work.close()
+
+
+def _check_installed(config: Config, engine: str) -> None:
+    if not (program := server_program(config, engine)).exists():
+        raise FatalError(f"{engine} is not installed: there is no {program}; install it there, or set servers.{engine}")
+
+
+async def _why_down(url: str, settings: ModelConfig) -> str | None:
+    is_api = settings.engine == "openai"
+    async with aclosing(Server(url if is_api else url.removesuffix("/v1"), settings)) as server:
+        try:
+            await server.request("GET", "/models" if is_api else "/health")
+        except ServerDownError as error:
+            return None if is_api and "cannot reach" not in str(error) else str(error)
+        except (FatalError, BadReplyError):
+            # It is there. Not every API lists its models, and a real call says better what is wrong.
+            return None
+    return None
+
+
+def _untied_copy(config: Config) -> str:
+    """vLLM's reload keeps the old output head of a model that it started as tied, so it is given an untied copy."""
+    base = model_folder(config.policy.model, weights=True)
+    if msgspec.json.decode((base / "config.json").read_bytes()).get("tie_word_embeddings") is False:
+        return config.policy.model
+    folder = RunFolder(config.run.dir)
+    folder.create()
+    copy = folder.path / f"untied-{digest(str(base))}"
+    with FileLock(folder.locks / "untied.lock"):
+        if not copy.exists():
+            from streamrl.modeling.weights import write_untied
+
+            draft = copy.with_suffix(".new")
+            shutil.rmtree(draft, ignore_errors=True)
+            draft.mkdir()
+            write_untied(draft, base)
+            draft.rename(copy)
+    return str(copy)

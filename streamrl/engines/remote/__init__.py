@@ -1,0 +1,1 @@
+"""Engines that talk to inference servers over HTTP."""

@@ -1,0 +1,114 @@
+"""The command line of each server that streamrl starts."""
+
+import json
+import os
+import secrets
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from streamrl import thinking
+from streamrl.config import MODEL_ROLES, Config, ModelConfig
+from streamrl.errors import FatalError
+from streamrl.limits import context_needed
+from streamrl.tokenizer import load_tokenizer
+
+
+@dataclass(frozen=True)
+class Launch:
+    role: str
+    replica: int
+    settings: ModelConfig
+
+    @property
+    def port(self) -> int:
+        return self.settings.port + self.replica
+
+    @property
+    def gpus(self) -> list[int]:
+        device = self.settings.device.split(",")[self.replica]
+        return [int(index) for index in (device.partition(":")[2] or "0").split("+")] if "cuda" in device else []
+
+    @property
+    def on_cpu(self) -> bool:
+        return self.settings.device.split(",")[self.replica] == "cpu"
+
+
+def server_urls(settings: ModelConfig) -> list[str]:
+    started = [f"http://127.0.0.1:{settings.port + replica}" for replica in range(settings.device.count(",") + 1)]
+    return [url.rstrip("/") for url in settings.urls] or started
+
+
+def launches(config: Config) -> list[Launch]:
+    """The servers that no URL names. Roles with the same port share them."""
+    found: dict[int, Launch] = {}
+    for role in MODEL_ROLES:
+        settings: ModelConfig = getattr(config, role)
+        if settings.starts_servers:
+            for replica in range(len(server_urls(settings))):
+                found.setdefault(settings.port + replica, Launch(role, replica, settings))
+    return list(found.values())
+
+
+def _same_servers(first: ModelConfig, second: ModelConfig) -> bool:
+    return first.engine == second.engine and server_urls(first) == server_urls(second)
+
+
+def server_program(config: Config, engine: str) -> Path:
+    return Path(getattr(config.servers, engine), "bin", "vllm" if engine == "vllm" else "python").absolute()
+
+
+def server_command(config: Config, launch: Launch, model: str, host: str) -> tuple[list[str], dict[str, str]]:
+    """The arguments, and what to add to the environment. `model` is the name or folder to load."""
+    settings, tokenizer = launch.settings, load_tokenizer(launch.settings.model)
+    sharers = [role for role in MODEL_ROLES if _same_servers(getattr(config, role), settings)]
+    context = str(min(max(context_needed(config, role) for role in sharers), tokenizer.context))
+    command = [str(server_program(config, settings.engine))]
+    # The servers' own internal sockets stay on loopback too.
+    environment = {"GLOO_SOCKET_IFNAME": "lo"}
+
+    if settings.engine == "vllm":
+        command += ["serve", model, "--max-model-len", context, "--generation-config", "vllm"]
+        command += ["--tensor-parallel-size", str(len(launch.gpus) or 1), "--disable-uvicorn-access-log"]
+        environment |= {"VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1"}
+        if launch.role == "policy":
+            environment["VLLM_SERVER_DEV_MODE"] = "1"
+        else:
+            # A small model that may write white space between fields can do so for ever.
+            command += [
+                "--structured-outputs-config",
+                json.dumps({"backend": "guidance", "disable_any_whitespace": True}),
+            ]
+        if launch.on_cpu:
+            command += ["--enforce-eager"]
+            environment |= {"VLLM_CPU_KVCACHE_SPACE": "2", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+    else:
+        command += ["-m", "sglang.launch_server", "--model-path", model, "--context-length", context]
+        command += [
+            "--tp-size",
+            str(len(launch.gpus) or 1),
+            "--sampling-defaults",
+            "openai",
+            "--log-level-http",
+            "warning",
+        ]
+        command += [] if launch.role == "policy" else ["--constrained-json-disable-any-whitespace"]
+        rendezvous = Path(tempfile.gettempdir(), f"streamrl-sglang-{secrets.token_hex(8)}")
+        environment |= {"SGLANG_HOST_IP": "127.0.0.1", "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": rendezvous.as_uri()}
+        if launch.on_cpu:
+            command += ["--device", "cpu", "--attention-backend", "torch_native", "--disable-overlap-schedule"]
+            command += ["--max-total-tokens", str(settings.cache_tokens)]
+            environment["SGLANG_USE_CPU_ENGINE"] = "1"
+
+    command += ["--served-model-name", settings.model, "--host", host, "--port", str(launch.port)]
+    command += ["--dtype", "float32" if launch.on_cpu else "bfloat16"]
+    if launch.role != "policy" and tokenizer.backend.token_to_id(thinking.CLOSE) is not None:
+        # Without a parser, a reply's form would bind from the first token and leave no room to think.
+        command += ["--reasoning-parser", "qwen3"]
+    if launch.gpus:
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        names = dict(enumerate(visible.split(","))) if visible else {index: str(index) for index in launch.gpus}
+        if missing := set(launch.gpus) - names.keys():
+            raise FatalError(f"{launch.role}.device names GPU {min(missing)}, which CUDA_VISIBLE_DEVICES leaves out")
+        environment["CUDA_VISIBLE_DEVICES"] = ",".join(names[index] for index in launch.gpus)
+    return command + list(settings.server_args), environment

@@ -1,0 +1,50 @@
+"""What a run accepts, and refuses, when it is opened again."""
+
+import pytest
+
+from streamrl.errors import FatalError
+from streamrl.workers import run as run_module
+from streamrl.workers.run import join_run, open_run
+from tests import tiny
+from tests.conftest import prompt_rows, write_rows
+from tests.pipeline import query, run_to_end
+
+
+def test_a_changed_setting_or_data_file_is_refused(configure, tmp_path):
+    open_run(configure())
+    open_run(configure(train__microbatch_tokens=5, judge__jobs=1))
+    with pytest.raises(FatalError, match=r"train\.kl was 0\.001 and is now 0\.5"):
+        open_run(configure(train__kl=0.5, run__accept_changes=True))
+    write_rows(tmp_path / "prompts.jsonl", prompt_rows(9))
+    with pytest.raises(FatalError, match=r"data\.path has changed"):
+        open_run(configure())
+
+
+def test_a_changed_template_needs_an_override_which_is_recorded(configure, tmp_path):
+    open_run(configure())
+    (tmp_path / "judge_logit.jinja").write_text("{{ response }} {{ criterion }}")
+    with pytest.raises(FatalError, match=r"template\.judge has changed.*run\.accept_changes"):
+        open_run(configure(run__templates=tmp_path))
+    open_run(configure(run__templates=tmp_path, run__accept_changes=True))
+    run = open_run(configure(run__templates=tmp_path))
+    assert query(run, "SELECT setting, after_step FROM setting_changes") == [("template.judge", 0)]
+
+
+async def test_changed_starting_weights_and_a_plan_that_ends_in_the_past_are_refused(configure, tmp_path):
+    model = tiny.save_model(tmp_path / "model")
+    await run_to_end(configure(policy__model=model, train__epochs=1))
+    with pytest.raises(FatalError, match="has reached step 2"):
+        open_run(configure(policy__model=model, train__max_steps=1))
+    tiny.save_model(tmp_path / "model", seed=1)
+    with pytest.raises(FatalError, match=r"weights of policy\.model have changed"):
+        await run_to_end(configure(policy__model=model))
+
+
+def test_a_worker_joins_only_the_schedulers_run(configure, tmp_path, monkeypatch):
+    monkeypatch.setattr(run_module, "JOIN_SECONDS", 0)
+    run = open_run(configure())
+    assert join_run(configure(data__path="not needed")).store.run_id == run.store.run_id
+    with pytest.raises(FatalError, match=r"same run\.dir"):
+        join_run(configure(run__dir=tmp_path / "elsewhere"))
+    with pytest.raises(FatalError, match=r"train\.kl is not what the scheduler has"):
+        join_run(configure(train__kl=1))
