@@ -63,7 +63,7 @@ def advice_form(reason_chars: int) -> JsonSchema:
         constraint=sentence_schema(f"Also, ({'|'.join(DEMANDS)})", r"\."),
         criteria=criteria_schema(CRITERIA_PER_CONSTRAINT),
     )
-    analysis = {"type": "string", "pattern": rf'^[^"\\\n]{{1,{reason_chars}}}$'}
+    analysis = {"type": "string", "maxLength": reason_chars}
     return JsonSchema(object_schema(analysis=analysis, decision={"anyOf": [no, yes]}))
 
 

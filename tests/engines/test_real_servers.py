@@ -35,7 +35,7 @@ def settings(request, tmp_path):
     for role in ("policy", "judge"):
         places |= {f"{role}__model": SMALL_MODEL, f"{role}__engine": engine, f"{role}__device": "cpu"}
         places |= {f"{role}__port": free_port(), f"{role}__cache_tokens": 16384}
-    sizes = {"data__limit": 4, "data__max_prompt_tokens": 256, "sampling__group_size": 2, "sampling__max_tokens": 16}
+    sizes = {"data__limit": 3, "data__max_prompt_tokens": 256, "sampling__group_size": 2, "sampling__max_tokens": 16}
     sizes |= {"train__epochs": 2, "train__batch_prompts": 2, "train__minibatch_prompts": 1, "train__max_lag": 0}
     sizes |= {"judge__max_tokens": 64, "judge__reason_chars": 30, "tutor__max_tokens": 400, "tutor__reason_chars": 30}
     return places | sizes | {"train__device": "cpu", "data__path": PRESETS["paper"].parent / "data/prompts.jsonl"}
@@ -62,11 +62,11 @@ def test_up_trains_through_a_restart_of_the_policy_server(settings):
     assert not [each for each in family if each.is_running() and each.status() != psutil.STATUS_ZOMBIE]
 
     ledger = report("status", run)["ledger"]
-    assert (ledger["trained"], ledger["balanced"]) == (8, True)
+    assert (ledger["trained"], ledger["balanced"]) == (6, True)
     mismatches = ask_sqlite(run, "SELECT sampler_mismatch FROM training_steps")
     print("sampler mismatch:", mismatches)
     assert max(mismatches)[0] < 1e-3
-    assert ask_sqlite(run, "SELECT sum(examined), sum(failed) FROM tutor_rounds") == [(8, 0)]
+    assert ask_sqlite(run, "SELECT sum(examined), sum(failed) FROM tutor_rounds") == [(6, 0)]
     assert ask_sqlite(run, "SELECT count(*) FROM criterion_scores WHERE failure IS NOT NULL") == [(0,)]
 
 

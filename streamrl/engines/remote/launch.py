@@ -65,8 +65,9 @@ def server_command(config: Config, launch: Launch, model: str, host: str) -> tup
     context = str(min(max(context_needed(config, role) for role in sharers), tokenizer.context))
     command = [str(server_program(config, settings.engine))]
     # The servers' own internal sockets stay on loopback too.
-    environment = {"GLOO_SOCKET_IFNAME": "lo"}
+    environment = {"GLOO_SOCKET_IFNAME": "lo"} | ({"OMP_WAIT_POLICY": "PASSIVE"} if launch.on_cpu else {})
 
+    # Forms are held by llguidance, since xgrammar is slow on bounded patterns. Free white space lets a reply run on.
     if settings.engine == "vllm":
         command += ["serve", model, "--max-model-len", context, "--generation-config", "vllm"]
         command += ["--tensor-parallel-size", str(len(launch.gpus) or 1), "--disable-uvicorn-access-log"]
@@ -74,7 +75,6 @@ def server_command(config: Config, launch: Launch, model: str, host: str) -> tup
         if launch.role == "policy":
             environment["VLLM_SERVER_DEV_MODE"] = "1"
         else:
-            # A small model that may write white space between fields can do so for ever.
             command += [
                 "--structured-outputs-config",
                 json.dumps({"backend": "guidance", "disable_any_whitespace": True}),
@@ -92,12 +92,13 @@ def server_command(config: Config, launch: Launch, model: str, host: str) -> tup
             "--log-level-http",
             "warning",
         ]
-        command += [] if launch.role == "policy" else ["--constrained-json-disable-any-whitespace"]
+        if launch.role != "policy":
+            command += ["--grammar-backend", "llguidance", "--constrained-json-disable-any-whitespace"]
         rendezvous = Path(tempfile.gettempdir(), f"streamrl-sglang-{secrets.token_hex(8)}")
         environment |= {"SGLANG_HOST_IP": "127.0.0.1", "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": rendezvous.as_uri()}
         if launch.on_cpu:
             command += ["--device", "cpu", "--attention-backend", "torch_native", "--disable-overlap-schedule"]
-            command += ["--max-total-tokens", str(settings.cache_tokens)]
+            command += ["--max-total-tokens", str(settings.cache_tokens), "--sleep-on-idle"]
             environment["SGLANG_USE_CPU_ENGINE"] = "1"
 
     command += ["--served-model-name", settings.model, "--host", host, "--port", str(launch.port)]
