@@ -12,7 +12,7 @@ Amount = Annotated[float, Meta(ge=0, le=1e9)]
 PositiveAmount = Annotated[float, Meta(gt=0, le=1e9)]
 Share = Annotated[float, Meta(gt=0, le=1)]
 Temperature = Annotated[float, Meta(ge=0.01, le=2)]
-Device = Annotated[str, Meta(pattern=r"^(auto|cpu|cuda(:\d+)?)$")]
+Device = Annotated[str, Meta(pattern=r"^(auto|cpu|cuda(:\d+)?)(,(cpu|cuda:\d+))*$")]
 Devices = Annotated[str, Meta(pattern=r"^(auto|cpu|cuda(:\d+(\+\d+)*)?)(,(cpu|cuda:\d+(\+\d+)*))*$")]
 Port = Annotated[int, Meta(ge=1, le=65535)]
 Url = Annotated[str, Meta(pattern=r"^https?://[^@?\s]+$")]
@@ -58,7 +58,9 @@ class ModelConfig(Section, frozen=True):
     ] = "auto"
     port: Annotated[Port, doc("The port of the first server that is started; replicas count upwards.")] = 8100
     server_args: Annotated[tuple[str, ...], doc("More arguments for a server that is started.")] = ()
-    api_key_env: Annotated[str, doc("The environment variable that holds the servers' key.")] = "STREAMRL_API_KEY"
+    api_key_env: Annotated[
+        str, doc("The variable with the key. Default: `STREAMRL_API_KEY` for `openai`, else `STREAMRL_SERVER_KEY`.")
+    ] = ""
     concurrency: Annotated[Positive, doc("Requests that one worker has open on one server.")] = 256
     request_seconds: Annotated[PositiveAmount, doc("The deadline for one request to a server.")] = 900
     cache_tokens: Annotated[Positive, doc("The local engine's key-value cache, in tokens.")] = 65536
@@ -67,6 +69,19 @@ class ModelConfig(Section, frozen=True):
     @property
     def starts_servers(self) -> bool:
         return self.engine in ("vllm", "sglang") and not self.urls
+
+    @property
+    def server_urls(self) -> list[str]:
+        named = [
+            url.rstrip("/") if self.engine == "openai" else url.rstrip("/").removesuffix("/v1") for url in self.urls
+        ]
+        replicas = range(self.device.count(",") + 1 if self.starts_servers else 0)
+        return named or [f"http://127.0.0.1:{self.port + replica}" for replica in replicas]
+
+    @property
+    def key_variable(self) -> str:
+        # A hosted API's key is worth money, and is never sent to a server by default.
+        return self.api_key_env or ("STREAMRL_API_KEY" if self.engine == "openai" else "STREAMRL_SERVER_KEY")
 
 
 class AdvisorConfig(ModelConfig, frozen=True):
@@ -127,9 +142,14 @@ class TrainConfig(Section, frozen=True):
     truncated: Annotated[
         Literal["train", "mask"], doc("Whether rollouts that hit `sampling.max_tokens` enter the loss.", fixed=True)
     ] = "train"
-    device: Annotated[Device, doc("Where the learner runs: `auto`, `cpu`, `cuda` or `cuda:N`.")] = "auto"
-    microbatch_tokens: Annotated[Positive, doc("Tokens in one forward pass. It changes memory, not results.")] = 16384
-    recompute_activations: Annotated[bool, doc("Save memory by running each layer twice.")] = True
+    lora_rank: Annotated[Natural, doc("Train LoRA adapters of this rank; 0 trains all weights.", fixed=True)] = 0
+    lora_alpha: Annotated[Positive, doc("Adapters are scaled by this over their rank.", fixed=True)] = 32
+    device: Annotated[Device, doc("`auto`, `cpu` or `cuda:N`. With `cuda:0,cuda:1`, `up` starts a rank on each.")] = (
+        "auto"
+    )
+    microbatch_tokens: Annotated[
+        Positive | None, doc("Tokens in a pass; changes memory, not results. Default: 8192 on a GPU, 1024 on a CPU.")
+    ] = None
     checkpoint_every: Annotated[Positive, doc("Steps between checkpoints. A crash replays at most this many.")] = 10
     keep_checkpoints: Annotated[Positive, doc("How many checkpoints stay on disk.")] = 2
 

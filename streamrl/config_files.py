@@ -5,6 +5,7 @@ import re
 import tomllib
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import combinations
 from operator import attrgetter
 from pathlib import Path
 from typing import Any, get_type_hints
@@ -63,6 +64,7 @@ def load_config(source: str, overrides: Sequence[str] = ()) -> Config:
         values = {
             f"tutor.{name}": values.get(f"judge.{name}", getattr(JudgeConfig(), name)) for name in SHARED
         } | values
+    values.setdefault("tutor.engine", values.get("judge.engine", "local"))
     for key in URL_VARIABLES:
         credentials = values[key].partition("://")[2].rpartition("@")[0]
         # Parsers would take part of such a password for the host, and print it.
@@ -81,20 +83,41 @@ def load_config(source: str, overrides: Sequence[str] = ()) -> Config:
 def _check_engines(config: Config) -> None:
     if config.policy.engine == "openai":
         raise FatalError("policy.engine cannot be openai, which takes no weights; choose local, vllm or sglang")
-    ports: dict[int, tuple[str, ModelConfig]] = {}
     for role in MODEL_ROLES:
         settings: ModelConfig = getattr(config, role)
         if settings.engine == "local" and (settings.urls or re.search("[,+]", settings.device)):
             raise FatalError(f"{role}.engine is local, which takes one device and no urls; choose vllm or sglang")
         if settings.engine == "openai" and not settings.urls:
             raise FatalError(f"{role}.urls is not set; give the API's base URL, which usually ends in /v1")
-        for replica in range(settings.device.count(",") + 1 if settings.starts_servers else 0):
-            other, theirs = ports.setdefault(settings.port + replica, (role, settings))
-            same = all(getattr(settings, name) == getattr(theirs, name) for name in ("model", *PLACEMENT))
-            if other != role and (other == "policy" or not same):
-                raise FatalError(f"the {other}'s and the {role}'s servers need one port; change {role}.port")
-    if set(config.policy.urls) & {*config.judge.urls, *config.tutor.urls}:
-        raise FatalError("policy.urls names a server of the judge or the tutor, whose weights training would replace")
+    for (first, one), (second, other) in combinations([(role, getattr(config, role)) for role in MODEL_ROLES], 2):
+        shared = first == "judge" and all(getattr(one, name) == getattr(other, name) for name in ("model", *PLACEMENT))
+        exclusive = first == "policy" or (one.starts_servers and other.starts_servers and not shared)
+        if exclusive and set(one.server_urls) & set(other.server_urls):
+            raise FatalError(
+                f"the {first} and the {second} cannot share a server; change {second}.port or {second}.urls"
+            )
+    _check_gpus(config)
+
+
+def _check_gpus(config: Config) -> None:
+    """A server takes nearly all of a GPU's memory, unless its arguments say otherwise."""
+    owners = dict.fromkeys(_gpus(config.train.device), "the learner")
+    started: list[list[str]] = []
+    for role in MODEL_ROLES:
+        settings: ModelConfig = getattr(config, role)
+        if settings.starts_servers and not settings.server_args and settings.server_urls not in started:
+            started.append(settings.server_urls)
+            for gpu in _gpus(settings.device):
+                if gpu in owners:
+                    raise FatalError(
+                        f"the {role}'s server would share GPU {gpu} with {owners[gpu]}; change {role}.device, "
+                        f"or limit the server's memory in {role}.server_args"
+                    )
+                owners[gpu] = f"the {role}'s"
+
+
+def _gpus(devices: str) -> list[str]:
+    return [gpu for name in devices.split(",") if name != "cpu" for gpu in re.findall(r"\d+", name) or ["0"]]
 
 
 def _read_file(file: Path) -> dict[str, Any]:

@@ -80,6 +80,8 @@ def _lines(path: str) -> Iterator[tuple[int, str]]:
                     raise FatalError(f"{path}, line {number}: a row may have {MAX_LINE_CHARS:,} characters at most")
                 if line.strip():
                     yield number, line
+    except OSError as error:
+        raise FatalError(f"cannot read the data file {path}: {error.strerror}") from None
     except UnicodeDecodeError:
         raise FatalError(f"{path} is not UTF-8 text; save it as UTF-8") from None
 

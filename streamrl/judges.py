@@ -7,7 +7,7 @@ from typing import Protocol
 
 from streamrl.concurrency import all_of
 from streamrl.config import JudgeConfig
-from streamrl.engines.base import Advisor, Regex, ask
+from streamrl.engines.base import Advisor, Odds, Regex, ask
 from streamrl.errors import BadReplyError, ContextOverflowError
 from streamrl.prompts import Conversation, Revision, as_text
 from streamrl.rubrics import Criterion, Verdict
@@ -57,18 +57,14 @@ class LogitJudge:
         self.advisor = advisor
 
     async def score(self, cases: Sequence[Conversation], seed: int) -> list[Verdict]:
-        try:
-            distributions = await self.advisor.choose(cases, DIGITS)
-        except (BadReplyError, ContextOverflowError) as error:
-            if len(cases) == 1:
-                return [Verdict(None, failure=str(error))]
-            # One overlong answer must not cost its siblings their scores.
-            return [verdict for case in cases for verdict in await self.score([case], seed)]
-        scores = [100 / 9 * sum(digit * p for digit, p in enumerate(each)) for each in distributions]
-        return [
-            Verdict(min(score, 100.0)) if math.isfinite(score) else Verdict(None, failure="no digit has a probability")
-            for score in scores
-        ]
+        return [_expected_digit(odds) for odds in await self.advisor.choose(cases, DIGITS)]
+
+
+def _expected_digit(odds: Odds) -> Verdict:
+    if isinstance(odds, Exception):
+        return Verdict(None, failure=str(odds))
+    score = 100 / 9 * sum(digit * probability for digit, probability in enumerate(odds))
+    return Verdict(min(score, 100.0)) if math.isfinite(score) else Verdict(None, failure="no digit has a probability")
 
 
 def make_judge(advisor: Advisor, config: JudgeConfig, templates: Mapping[str, PromptTemplate]) -> Judge:
@@ -85,14 +81,16 @@ def parse_verdict(reply: str) -> Verdict:
     return Verdict(float(match["score"]), reason=f"{earlier}\n{match['reason'] or ''}".strip() or None)
 
 
-async def grade(judge: Judge, revision: Revision, answers: Sequence[str], seed: int) -> list[list[Verdict]]:
+async def grade(judge: Judge | None, revision: Revision, answers: Sequence[str], seed: int) -> list[list[Verdict]]:
     """A verdict for each answer and criterion. The model sees each distinct, non-empty answer once a criterion."""
     judged = [criterion.criterion for criterion in revision.rubric if criterion.check is None]
     pairs = list(dict.fromkeys((answer, criterion) for answer in answers if answer for criterion in judged))
-    prompt = as_text(revision.messages)
-    cases = [judge.template.fill(prompt=prompt, response=answer, criterion=criterion) for answer, criterion in pairs]
     verdicts = {}
-    if cases:
+    if judge and pairs:
+        prompt = as_text(revision.messages)
+        cases = [
+            judge.template.fill(prompt=prompt, response=answer, criterion=criterion) for answer, criterion in pairs
+        ]
         async with judge.advisor.sharing(cases[:: len(set(judged))]):
             verdicts = dict(zip(pairs, await judge.score(cases, seed), strict=True))
 

@@ -46,6 +46,9 @@ class Probe(msgspec.Struct, frozen=True):
         recent = {v: logprobs for v, logprobs in known.items() if v == 0 or v >= self.version - EARLIER_VERSIONS}
         return msgspec.structs.replace(self, earlier=recent)
 
+    def matches_in_fp32(self, observed: Sequence[float]) -> bool:
+        return self.fp32 and distance(observed, self.logprobs) < FP32_NOISE
+
     def check(self, observed: Sequence[float], *, fp32: bool) -> bool:
         """Raises unless `observed` fits this version. Returns whether it also rules out every earlier one."""
         noise = FP32_NOISE if fp32 and self.fp32 else max(self.bf16_noise, FP32_NOISE)

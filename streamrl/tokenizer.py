@@ -34,23 +34,29 @@ class Tokenizer:
         self._control_token = re.compile("|".join(map(re.escape, special)) or "(?!)")
 
     def encode_chat(self, messages: Conversation, *, think: bool) -> list[int]:
+        return self.encode_chats([messages], think=think)[0]
+
+    def encode_chats(self, conversations: Sequence[Conversation], *, think: bool) -> list[list[int]]:
         """The ids that ask for the next assistant turn. A control token inside a message stays plain text."""
+        pieces = [self._render(messages, think).split(_CUT) for messages in conversations]
+        # A chat template writes its own BOS. The batch call lets go of the GIL.
+        plain = self._tokenizer.chat_template is None
+        starts = self.backend.encode_batch_fast([first for first, *_ in pieces], add_special_tokens=plain)
+        return [
+            start.ids + [token for piece in rest for token in self.encode(piece)]
+            for start, (_, *rest) in zip(starts, pieces, strict=True)
+        ]
+
+    def _render(self, messages: Conversation, think: bool) -> str:
         turns = [{"role": turn.role, "content": self._control_token.sub(_cut, turn.content)} for turn in messages]
-        templated = self._tokenizer.chat_template is not None
-        if templated:
-            text = str(
-                self._tokenizer.apply_chat_template(
-                    turns, tokenize=False, add_generation_prompt=True, enable_thinking=think
-                )
+        if self._tokenizer.chat_template is None:
+            return "\n\n".join(turn["content"] for turn in turns)
+        text = str(
+            self._tokenizer.apply_chat_template(
+                turns, tokenize=False, add_generation_prompt=True, enable_thinking=think
             )
-        else:
-            text = "\n\n".join(turn["content"] for turn in turns)
-        if not think and text.rstrip().endswith(thinking.OPEN):
-            text += f"\n{thinking.CLOSE}\n\n"
-        first, *rest = text.split(_CUT)
-        # A chat template writes its own BOS.
-        ids: list[int] = self.backend.encode(first, add_special_tokens=not templated).ids
-        return ids + [token for piece in rest for token in self.encode(piece)]
+        )
+        return text + f"\n{thinking.CLOSE}\n\n" if not think and text.rstrip().endswith(thinking.OPEN) else text
 
     def encode(self, text: str) -> list[int]:
         ids: list[int] = self.backend.encode(text, add_special_tokens=False).ids

@@ -7,7 +7,7 @@ from hypothesis import settings
 
 from streamrl.config_files import URL_VARIABLES, load_config
 from streamrl.engines.pool import Engines
-from streamrl.engines.remote import replicas
+from streamrl.engines.remote import replicas, sampler
 from streamrl.engines.remote.sglang import ADMIN_KEY
 from tests import servers, tiny
 from tests.fake_servers import FakeSglang
@@ -101,6 +101,7 @@ async def start_server(model, monkeypatch):
     """Starts fake servers, and afterwards checks that none of them saw a request that breaks its contract."""
     monkeypatch.setenv(ADMIN_KEY, FakeSglang.admin_key)
     monkeypatch.setattr(replicas, "FIRST_PAUSE_SECONDS", 0.02)
+    monkeypatch.setattr(sampler, "SETTLE_SECONDS", 0)
     started = []
 
     async def start(kind, **options):

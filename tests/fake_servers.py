@@ -145,7 +145,6 @@ class FakeVllm(FakeServer):
             "POST /collective_rpc": self.rpc,
             "POST /update_weight_version": self.set_label,
             "GET /weight_info": self.get_label,
-            "GET /server_info": self.info,
         }
 
     async def complete(self, request):
@@ -161,9 +160,13 @@ class FakeVllm(FakeServer):
         prompt = body["prompt"]
         if len(prompt) >= self.context or body["top_k"] < 0 or body.get("logprobs", 0) > 20:
             return error(400, "maximum context length" if len(prompt) >= self.context else "bad value")
+        if set(body.get("cache_salt", "")) & set("@/\\"):
+            return error(400, "Parameter 'cache_salt' must not contain '@', '/' or a backslash")
         limit = min(body["max_tokens"], self.context - len(prompt))
         tokens, rows, finish = await self.decode(prompt, limit, body, body.get("seed"), body.get("cache_salt"))
         choice = {"token_ids": tokens, "finish_reason": finish, "logprobs": None}
+        if self.logprobs_mode == "processed_logprobs":
+            rows = [row.where(row >= row.topk(body["top_k"] or len(row))[0][-1], -9999.0) for row in rows]
         if "logprobs" in body:
             shown = [
                 [t, *(body.get("logprob_token_ids") or row.topk(body["logprobs"])[1].tolist())]
@@ -196,10 +199,6 @@ class FakeVllm(FakeServer):
     async def get_label(self, _):
         return web.json_response({"weight_version": self.label})
 
-    async def info(self, _):
-        model = {"dtype": str(self.dtype), "logprobs_mode": self.logprobs_mode}
-        return web.json_response({"vllm_config": {"model_config": model}})
-
 
 class FakeSglang(FakeServer):
     engine, thinking_field, admin_key = "sglang", "reasoning_content", "admin-secret"
@@ -207,7 +206,7 @@ class FakeSglang(FakeServer):
 
     def routes(self):
         controls = ("/pause_generation", "/continue_generation", "/update_weights_from_disk", "/update_weight_version")
-        reads = {"POST /generate": self.generate, "GET /model_info": self.info, "GET /server_info": self.info}
+        reads = {"POST /generate": self.generate, "GET /model_info": self.info}
         return reads | {f"POST {path}": self.control for path in controls}
 
     async def generate(self, request):
@@ -250,7 +249,7 @@ class FakeSglang(FakeServer):
         return web.json_response({"success": True})
 
     async def info(self, _):
-        return web.json_response({"weight_version": self.label, "dtype": str(self.dtype).removeprefix("torch.")})
+        return web.json_response({"weight_version": self.label})
 
 
 class FakeApi(FakeServer):

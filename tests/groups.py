@@ -4,8 +4,12 @@ import random
 
 import torch
 
+from streamrl.learning.ranks import Ranks
 from streamrl.messages import Group, Rollout, ScoredGroup
+from streamrl.modeling.devices import open_device
 from tests import tiny
+
+ALONE = Ranks(open_device("cpu"))
 
 
 @torch.no_grad()

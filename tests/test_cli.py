@@ -50,8 +50,8 @@ def test_train_then_status_lineage_and_export(config_file, model, tmp_path):
     streamrl("export", "model", run, out)
     exported, info = AutoModelForCausalLM.from_pretrained(out, output_loading_info=True)
     assert not any(info.values())
-    [checkpoint] = run.glob("checkpoints/*/model.safetensors")
-    assert all(torch.equal(exported.state_dict()[name], tensor) for name, tensor in load_file(checkpoint).items())
+    [checkpoint] = map(load_file, run.glob("checkpoints/*/*"))
+    assert all(torch.equal(checkpoint[f"weight/{name}"], tensor) for name, tensor in exported.named_parameters())
     assert exported.lm_head.weight is exported.model.embed_tokens.weight
     assert not torch.equal(exported.lm_head.weight, tiny.stock_model(model).lm_head.weight)
     assert exported.generation_config.eos_token_id == [tiny.END_OF_TURN, tiny.END_OF_TEXT]
@@ -130,7 +130,7 @@ def test_only_the_learner_imports_torch():
     subprocess.run([sys.executable, "-c", f"import sys, {modules}; assert 'torch' not in sys.modules"], check=True)
 
 
-@pytest.mark.parametrize("preset", ["quickstart", "paper"])
+@pytest.mark.parametrize("preset", ["quickstart", "paper", "fast"])
 def test_init_writes_a_project_and_overwrites_nothing(tmp_path, preset):
     streamrl("init", tmp_path, "--preset", preset)
     config = load_config(str(tmp_path / f"{preset}.toml"))

@@ -15,7 +15,6 @@ from streamrl.engines.local.sampling import draw
 from streamrl.errors import BadReplyError, ContextOverflowError
 from streamrl.learning.trainer import Trainer
 from streamrl.messages import Group, ScoredGroup
-from streamrl.modeling.devices import open_device
 from streamrl.prompts import Revision, Turn
 from streamrl.rubric_writing import write_rubric
 from streamrl.templating import load_templates
@@ -23,6 +22,7 @@ from streamrl.tokenizer import load_tokenizer
 from streamrl.tutoring import Examiner, Outcome
 from tests import tiny
 from tests.conftest import SMALL_MODEL
+from tests.groups import ALONE
 
 PAPER = Sampling(max_tokens=24, temperature=0.6, top_p=0.95, top_k=20)
 HELLO = (Turn("user", "Hello"),)
@@ -80,7 +80,7 @@ async def test_concurrent_requests_share_forward_passes_off_the_event_loop(engin
 
 async def test_unchanged_weights_give_a_ratio_of_one_under_the_papers_sampling(engine, configure):
     scored = ScoredGroup(Group([1, 2, 3], await engine.sample([1, 2, 3], PAPER, range(8))), list(map(float, range(8))))
-    stats = Trainer(configure(), open_device("cpu")).step(1, [scored])
+    stats = Trainer(configure(), ALONE).step(1, [scored])
     assert stats.sampler_mismatch < 1e-5
     assert stats.clip_fraction == 0
 
@@ -119,8 +119,9 @@ async def test_it_carries_on_after_a_cancelled_request_and_a_failed_one(engine):
 async def test_an_overlong_request_is_refused_whole(engine):
     with pytest.raises(ContextOverflowError):
         await engine.sample([1] * 4090, PAPER, [0])
-    with pytest.raises(ContextOverflowError):
-        await engine.choose([(Turn("user", "x" * 5000),)], "01")
+    long, short = await engine.choose([(Turn("user", "x" * 5000),), HELLO], "01")
+    assert isinstance(long, ContextOverflowError)
+    assert sum(short) == pytest.approx(1)
 
 
 async def test_choices_take_one_forward_pass_and_match_separate_ones(model, engine):

@@ -10,12 +10,11 @@ from msgspec.structs import replace
 from torch.nn.utils.rnn import pad_sequence
 from trl import GRPOConfig, GRPOTrainer
 
-from streamrl.learning import logprobs
+from streamrl.learning import scoring
 from streamrl.learning.batches import make_minibatches
 from streamrl.learning.trainer import Trainer
-from streamrl.modeling.devices import open_device
 from tests import tiny
-from tests.groups import make_groups, perturb
+from tests.groups import ALONE, make_groups, perturb
 
 KL, CLIP, CAP, TEMPERATURE = 0.1, 0.2, 1.2, 0.6
 START, CURRENT, SAMPLER = (0.01, 1), (0.01, 2), (0.02, 3)
@@ -97,25 +96,22 @@ def by_trl(model, batch, tmp_path_factory):
 
 
 @pytest.mark.parametrize("oracle", ["by_float64", "by_trl"])
-@pytest.mark.parametrize(
-    ("budget", "recompute", "head_chunk"), [(1, False, 1024), (20, True, 1024), (45, False, 7), (10_000, True, 16)]
-)
+@pytest.mark.parametrize(("budget", "head_chunk"), [(1, 1024), (9, 1024), (20, 1024), (45, 7), (10_000, 16)])
 def test_loss_and_gradient_however_the_batch_is_split(
-    request, monkeypatch, configure, batch, oracle, budget, recompute, head_chunk
+    request, monkeypatch, configure, batch, oracle, budget, head_chunk
 ):
-    monkeypatch.setattr(logprobs, "HEAD_CHUNK", head_chunk)
+    monkeypatch.setattr(scoring, "HEAD_CHUNK", head_chunk)
     config = configure(
         train__kl=KL,
         train__sampler_weight_cap=CAP,
         train__std_floor=0,
         train__minibatch_prompts=4,
         train__microbatch_tokens=budget,
-        train__recompute_activations=recompute,
     )
-    trainer = Trainer(config, open_device("cpu"))
-    [minibatch] = make_minibatches(batch, config.train, torch.device("cpu"))
+    trainer = Trainer(config, ALONE)
+    [minibatch] = make_minibatches(batch, config.train, ALONE)
     perturb(trainer.model, *START)
-    start = {part: trainer.frozen_scores(trainer.model, part) for part in minibatch.parts}
+    start = {part: trainer.frozen_scores(part) for part in minibatch.parts}
     perturb(trainer.model, *CURRENT)
 
     sums = trainer.accumulate_gradients(minibatch, start)

@@ -12,7 +12,6 @@ from streamrl.engines.pool import Engines
 from streamrl.errors import RunFailedError
 from streamrl.learning.trainer import Trainer
 from streamrl.messages import Role
-from streamrl.modeling.devices import open_device
 from streamrl.modeling.weights import named_weights
 from streamrl.store import results, training
 from streamrl.tokenizer import load_tokenizer
@@ -20,6 +19,7 @@ from streamrl.workers import scheduler, worker
 from streamrl.workers.run import open_run
 from tests.conftest import prompt_rows, write_rows
 from tests.fakes import ScriptedAdvisor, ScriptedEngines, ScriptedSampler, plausible_reply
+from tests.groups import ALONE
 from tests.pipeline import assert_each_trained_once, column, query, run_to_end, until
 
 
@@ -223,7 +223,7 @@ async def test_an_interrupted_run_ends_with_the_weights_of_its_batch_log(anywher
         await asyncio.gather(working, return_exceptions=True)
     assert_each_trained_once(await run_to_end(config))
 
-    unbroken = Trainer(config, open_device("cpu"))
+    unbroken = Trainer(config, ALONE)
     for step in range(1, 9):
         unbroken.step(step, batches[step])
     [latest] = await run.store.read(training.published, 1)

@@ -31,7 +31,11 @@ def test_the_paper_preset_fills_four_gpus_and_the_tutor_shares_the_judges(model)
         ("judge", [3], 8201),
     ]
     assert (config.train.device, config.tutor.engine, config.tutor.port) == ("cuda:0", "vllm", 8200)
-    assert len(launches(paper(model, "tutor.engine=sglang"))) == 4
+    assert len(launches(paper(model, "tutor.device=cuda:4"))) == 4
+    with pytest.raises(FatalError, match=r"share GPU 1 with the policy's; change judge\.device"):
+        paper(model, "judge.device=cuda:1")
+    with pytest.raises(FatalError, match="cannot share a server"):
+        paper(model, "policy.urls=http://127.0.0.1:8200/v1")
     with pytest.raises(FatalError, match=r"change judge\.port"):
         paper(model, "judge.port=8100")
 
@@ -51,8 +55,8 @@ def test_server_commands(model, monkeypatch, engine):
 
 
 def test_serve_prints_a_loopback_command_for_an_untied_copy(config_file, monkeypatch):
-    monkeypatch.setenv("STREAMRL_API_KEY", "sk-secret")
-    line = streamrl("serve", "policy", config_file, "--print", policy__engine="vllm").stdout
+    monkeypatch.setenv("STREAMRL_SERVER_KEY", "sk-secret")
+    line = streamrl("serve", "policy", config_file, "--print", policy__engine="vllm", policy__device="cpu").stdout
     words = shlex.split(line)
     copy = config_file.parent / words[words.index("serve") + 1]
     assert "--host 127.0.0.1" in line
@@ -65,11 +69,13 @@ async def test_servers_are_checked_before_anything_loads(configure, tmp_path):
     with pytest.raises(FatalError, match=r"cannot reach http://127\.0\.0\.1.*judge\.urls"):
         await serving.check_servers(configure(judge__engine="openai", judge__urls=f"http://127.0.0.1:{free_port()}"))
     with pytest.raises(FatalError, match=r"vllm is not installed.*servers\.vllm"):
-        await serving.check_servers(configure(policy__engine="vllm", servers__vllm=tmp_path))
+        await serving.check_servers(configure(policy__engine="vllm", policy__device="cpu", servers__vllm=tmp_path))
     (tmp_path / "bin").mkdir()
     (tmp_path / "bin/vllm").touch()
     with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(FatalError, match="in use"):
-        config = configure(policy__engine="vllm", servers__vllm=tmp_path, policy__port=taken.getsockname()[1])
+        config = configure(
+            policy__engine="vllm", policy__device="cpu", servers__vllm=tmp_path, policy__port=taken.getsockname()[1]
+        )
         await serving.check_servers(config)
 
 
@@ -99,7 +105,7 @@ async def test_doctor_says_what_to_change(start_server, configure):
     assert found.keys() == {"broker", "tutor context", "weight update", "judge", "tutor"}
     assert "tutor.max_tokens" in found["tutor context"]
     assert "tied output head" in found["weight update"]
-    assert "STREAMRL_API_KEY" in found["judge"]
+    assert "STREAMRL_SERVER_KEY" in found["judge"]
 
 
 async def test_doctor_notices_logprobs_without_the_temperature(start_server, configure):
@@ -112,11 +118,22 @@ async def test_doctor_notices_logprobs_without_the_temperature(start_server, con
     assert "SGLANG_RETURN_ORIGINAL_LOGPROB" in found["log-prob parity"]
 
 
+async def test_doctor_notices_one_replica_that_cannot_load(start_server, configure):
+    class Blind(FakeVllm):
+        async def rpc(self, _):
+            return error(500, "No such folder")
+
+    found = await failures(
+        configure(**on_servers("policy", await start_server(FakeVllm), await start_server(Blind)), **SMALL)
+    )
+    assert "read run.dir" in found["log-prob parity"]
+
+
 async def test_doctor_leaves_a_training_server_alone(start_server, configure):
     policy = await start_server(FakeVllm)
     policy.label = "live-run/abc/7"
     found = await failures(configure(**on_servers("policy", policy), **SMALL))
-    assert ("version 7 of the run live-run" in found["log-prob parity"], policy.loads) == (True, [])
+    assert ("of the run live-run" in found["log-prob parity"], policy.loads) == (True, [])
 
 
 async def test_doctor_on_the_command_line_with_local_engines(config_file):

@@ -207,3 +207,11 @@ async def test_tokens_are_counted_for_each_role(start_server, judge_on):
     metrics.current_role.set("counted")
     await scores(await judge_on(await start_server(FakeApi)), criteria=3)
     assert REGISTRY.get_sample_value("streamrl_tokens_total", {"role": "counted", "kind": "prompt"}) == 30
+
+
+@pytest.mark.parametrize("kind", [FakeVllm, FakeSglang])
+async def test_one_overlong_answer_costs_the_logit_judge_no_repeat(kind, start_server, judge_on):
+    server = await start_server(kind, context=600)
+    results = await scores(await judge_on(server, kind="logit"), ["Hi", "x" * 600], criteria=2)
+    assert [isinstance(result, str) for result in results] == [False, False, True, True]
+    assert len([body for body in server.requests if "messages" not in body]) == 4

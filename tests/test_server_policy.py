@@ -9,6 +9,7 @@ from aiohttp import web
 from hypothesis import given
 from hypothesis import strategies as st
 
+from streamrl.cli.serving import release_servers
 from streamrl.engines.base import Sampling
 from streamrl.engines.remote.sglang import ADMIN_KEY
 from streamrl.engines.remote.vllm import temper
@@ -16,13 +17,12 @@ from streamrl.errors import ContextOverflowError, RunFailedError
 from streamrl.learning.batches import Example, MicroBatch
 from streamrl.learning.publishing import Publisher
 from streamrl.learning.trainer import Trainer
-from streamrl.modeling.devices import open_device
 from streamrl.modeling.weights import read_weights
 from streamrl.probes import Probe, ProbeError
 from tests import tiny
 from tests.conftest import on_servers
 from tests.fake_servers import HANG, FakeSglang, FakeVllm, error, well_formed
-from tests.groups import perturb
+from tests.groups import ALONE, perturb
 from tests.pipeline import assert_each_trained_once, column, run_to_end, until
 
 PAPER = Sampling(max_tokens=12, temperature=0.6, top_p=0.95, top_k=20)
@@ -39,7 +39,7 @@ class Policy:
 
     def __init__(self, config, engines, folder):
         self.config, self.engines, self.folder = config, engines, folder
-        self.trainer = Trainer(config, open_device("cpu"))
+        self.trainer = Trainer(config, ALONE)
         self.publisher = Publisher(self.trainer, config.policy)
 
     async def new_sampler(self):
@@ -54,7 +54,7 @@ class Policy:
 
     def gap(self, rollouts):
         batch = MicroBatch([Example(PROMPT, rollout, 0) for rollout in rollouts], torch.device("cpu"))
-        scores = self.trainer.frozen_scores(self.trainer.model, batch)
+        scores = self.trainer.frozen_scores(batch)
         return (scores.like_sampler - batch.sampler_logprobs).abs().max().item()
 
 
@@ -235,3 +235,12 @@ async def test_a_whole_run_on_servers(kind, start_server, configure, engines):
     assert max(column(run, "SELECT sampler_mismatch FROM training_steps")) < 1e-4
     assert column(run, "SELECT DISTINCT outcome FROM tutor_examinations") == ["declined"]
     assert len(policy.loads) == len(set(policy.loads)) >= 4
+
+
+async def test_a_server_is_one_runs_until_it_is_released(kind, start_server, serve, engines, tmp_path):
+    policy, _ = await serve(await start_server(kind))
+    other = await engines.sampler(policy.config.policy, "other", tmp_path)
+    with pytest.raises(RunFailedError, match="holds the weights of the run run"):
+        await other.follow(*policy.publish(1))
+    await release_servers(policy.config, "run")
+    assert (await other.sample(PROMPT, PAPER, [0]))[0].version == 1

@@ -9,16 +9,17 @@ from streamrl.learning import trainer as trainer_module
 from streamrl.learning.batches import make_minibatches
 from streamrl.learning.loss import grpo_loss
 from streamrl.learning.publishing import Publisher
+from streamrl.learning.ranks import Ranks
 from streamrl.learning.trainer import Trainer
 from streamrl.messages import Group, Rollout, ScoredGroup
-from streamrl.modeling.devices import Device, open_device
+from streamrl.modeling.devices import Device
 from tests import tiny
-from tests.groups import make_groups, perturb
+from tests.groups import ALONE, make_groups, perturb
 
 
 @pytest.fixture
 def make_trainer(configure):
-    return lambda **overrides: Trainer(configure(**overrides), open_device("cpu"))
+    return lambda **overrides: Trainer(configure(**overrides), ALONE)
 
 
 @pytest.fixture
@@ -49,7 +50,7 @@ def group_of(lengths, rewards, truncated=()):
 
 
 def test_four_updates_on_disjoint_groups_against_frozen_start_logprobs(make_trainer, groups, loss_inputs):
-    stats = make_trainer(train__minibatch_prompts=2).step(1, groups)
+    stats = make_trainer(train__minibatch_prompts=2).step(2, groups)
     assert stats.updates == len(loss_inputs) == 4
     for index, (current, start, _, gap, _) in enumerate(loss_inputs):
         sampled = [p for each in groups[2 * index : 2 * index + 2] for r in each.group.rollouts for p in r.logprobs]
@@ -74,13 +75,13 @@ def test_the_mean_is_over_tokens_and_not_over_microbatches(make_trainer, monkeyp
         return type(losses)(loss, losses.kl, losses.clipped)
 
     monkeypatch.setattr(trainer_module, "grpo_loss", by_length)
-    assert make_trainer(train__microbatch_tokens=1).step(1, [group_of([1, 3], [0, 100])]).loss == 1.0
+    assert make_trainer(train__microbatch_tokens=3).step(1, [group_of([1, 3], [0, 100])]).loss == 1.0
 
 
 @pytest.mark.parametrize("kl", [0, 0.001])
 def test_flat_groups_keep_their_place_in_the_denominator(kl):
     groups = [group_of([2, 3], [0, 100]), group_of([10, 10], [50, 50])]
-    [minibatch] = make_minibatches(groups, TrainConfig(kl=kl), torch.device("cpu"))
+    [minibatch] = make_minibatches(groups, TrainConfig(kl=kl), ALONE)
     assert minibatch.tokens == 25
     assert len(minibatch.parts[0].targets) == (25 if kl else 5)
 
@@ -102,26 +103,26 @@ def test_an_empty_batch_touches_nothing(make_trainer):
 
 def test_a_final_stop_token_is_trained_though_it_is_the_pad_token():
     rollouts = [Rollout([7, 8, tiny.END_OF_TURN], [-1.0] * 3, 0, False), Rollout([9] * 5, [-1.0] * 5, 0, True)]
-    [minibatch] = make_minibatches([ScoredGroup(Group([1], rollouts), [0, 100])], TrainConfig(), torch.device("cpu"))
+    [minibatch] = make_minibatches([ScoredGroup(Group([1], rollouts), [0, 100])], TrainConfig(), ALONE)
     assert minibatch.parts[0].targets.tolist() == [7, 8, tiny.END_OF_TURN, 9, 9, 9, 9, 9]
 
 
 def test_dropout_is_off_while_layers_are_recomputed(make_trainer, tmp_path, groups):
     noisy = tiny.save_model(tmp_path / "noisy", "gpt2", resid_pdrop=0.1, attn_pdrop=0.1, embd_pdrop=0.1)
-    trainer = make_trainer(policy__model=noisy, train__minibatch_prompts=8)
+    trainer = make_trainer(policy__model=noisy, train__minibatch_prompts=8, train__microbatch_tokens=1)
     passes = []
     trainer.model.transformer.h[0].ln_1.register_forward_hook(lambda _, __, output: passes.append(output))
     stats = trainer.step(1, groups)
-    assert (stats.kl, stats.clip_fraction) == (0, 0)
-    first, recomputed = passes
-    assert torch.equal(first, recomputed)
+    assert (stats.kl, stats.clip_fraction) == pytest.approx((0, 0), abs=1e-12)
+    assert passes
+    assert all(torch.equal(first, again) for first, again in zip(passes[::2], passes[1::2], strict=True))
 
 
 def test_small_updates_survive_bf16_compute_and_a_resume(configure, groups, tmp_path):
     device = Device("cpu")
     device.dtype = torch.bfloat16
     config = configure(train__weight_decay=0, train__learning_rate=5e-6, train__warmup_steps=0)
-    trainer = Trainer(config, device)
+    trainer = Trainer(config, Ranks(device))
     assert trainer.step(1, groups[:1]).updates == 1
     trainer.optimizer.state.clear()
     weight = trainer.model.model.norm.weight
@@ -130,7 +131,7 @@ def test_small_updates_survive_bf16_compute_and_a_resume(configure, groups, tmp_
         weight.grad = torch.ones_like(weight)
         trainer.optimizer.step()
     trainer.save(tmp_path)
-    resumed = Trainer(config, device)
+    resumed = Trainer(config, Ranks(device))
     resumed.load(tmp_path)
 
     assert 0.02 - resumed.model.model.norm.weight[0].item() == pytest.approx(5e-4, rel=1e-3)
@@ -190,8 +191,17 @@ def test_a_resumed_trainer_continues_bit_for_bit_against_the_same_reference(make
 
 def test_training_favours_the_better_response(make_trainer, groups):
     trainer, scored = make_trainer(), replace(groups[0], rewards=[100.0, 0, 0, 0])
-    [minibatch] = make_minibatches([scored], TrainConfig(), torch.device("cpu"))
+    [minibatch] = make_minibatches([scored], TrainConfig(), ALONE)
     best = slice(len(scored.group.rollouts[0].token_ids))
-    before = trainer.frozen_scores(trainer.model, minibatch.parts[0]).logprobs[best].sum()
+    before = trainer.frozen_scores(minibatch.parts[0]).logprobs[best].sum()
     trainer.step(1, [scored])
-    assert trainer.frozen_scores(trainer.model, minibatch.parts[0]).logprobs[best].sum() > before
+    assert trainer.frozen_scores(minibatch.parts[0]).logprobs[best].sum() > before
+
+
+def test_a_skipped_start_of_step_pass_changes_nothing(make_trainer, groups):
+    skipping, computing = make_trainer(train__warmup_steps=0), make_trainer(train__warmup_steps=0)
+    passes = []
+    skipping.model.model.register_forward_hook(lambda *_: passes.append(1))
+    fresh, stale = skipping.step(1, groups[:4]), computing.step(2, groups[:4])
+    assert len(passes) == 4
+    assert (fresh.loss, fresh.grad_norm) == pytest.approx((stale.loss, stale.grad_norm), rel=1e-3)

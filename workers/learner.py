@@ -7,12 +7,12 @@ import structlog
 
 from streamrl import metrics
 from streamrl.concurrency import all_of, first_of
-from streamrl.errors import FatalError, RunFailedError
+from streamrl.errors import RunFailedError
 from streamrl.learning.publishing import Publisher, Snapshot
+from streamrl.learning.ranks import join_ranks
+from streamrl.learning.team import LeadTrainer
 from streamrl.learning.trainer import Trainer
 from streamrl.messages import Purpose, ScoredGroup, Stage, UpdateStats, Weights, job_key
-from streamrl.modeling.devices import open_device
-from streamrl.modeling.weights import weights_digest
 from streamrl.run_folder import kept_versions
 from streamrl.store import jobs, runs, training
 from streamrl.store.training import Checkpoint, StepResult
@@ -26,8 +26,8 @@ log = structlog.get_logger()
 
 async def work(worker: Worker) -> None:
     lease = await worker.run.store.write(runs.take_lease, worker.role)
-    device = open_device(worker.run.config.train.device)
-    learner = Learner(worker, lease, await device.run(Trainer, worker.run.config, device))
+    ranks = join_ranks(worker.run.config.train.device)
+    learner = Learner(worker, lease, await ranks.device.run(LeadTrainer, worker.run.config, ranks))
     await first_of(learner.learn(), learner.bell.ring_on_jobs())
 
 
@@ -43,8 +43,7 @@ class Learner:
         self._unpublished: asyncio.Queue[tuple[StepResult, Snapshot]] = asyncio.Queue()
 
     async def learn(self) -> None:
-        fingerprint = await self._device.run(weights_digest, self._trainer.model)
-        await self._store.write(runs.pin_start, fingerprint)
+        await self._store.write(runs.pin_start, self._trainer.start_digest)
         if not await self._store.read(training.published, 1):
             folder = await self._write_version(0, await self._device.run(self._publisher.snapshot, 0))
             await self._store.write(training.commit_start, self._lease, folder)
@@ -59,8 +58,6 @@ class Learner:
         saved = 0
         for checkpoint in (await self._store.read(training.kept_checkpoints))[:1]:
             folder, saved = self._run.folder.checkpoints.path / checkpoint.folder, checkpoint.step
-            if not folder.is_dir():
-                raise FatalError(f"the checkpoint {folder} is missing; every worker needs the same run.dir")
             await self._device.run(self._trainer.load, folder)
         if version:
             log.info("resuming", checkpoint=saved, replaying=version - saved)

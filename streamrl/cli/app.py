@@ -17,7 +17,7 @@ app = typer.Typer(
 export = typer.Typer(help="Take results out of a run.", no_args_is_help=True)
 app.add_typer(export, name="export")
 
-Source = Annotated[str, typer.Argument(metavar="CONFIG", help="A TOML file, or a preset: quickstart or paper.")]
+Source = Annotated[str, typer.Argument(metavar="CONFIG", help="A TOML file, or a preset: quickstart, paper or fast.")]
 Overrides = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a setting.")]
 RunPath = Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
@@ -79,6 +79,31 @@ def doctor(config: Source, overrides: Overrides = None, json: Json = False) -> N
     from streamrl.cli import doctor, running
 
     running.until_stopped(doctor.doctor(config, overrides or [], json))
+
+
+@app.command()
+def plan(
+    config: Source,
+    gpus: Annotated[int, typer.Option(min=1, max=4096, help="How many H100s there are.")],
+    overrides: Overrides = None,
+    prompts: Annotated[int | None, typer.Option(min=1, help="How many. Default: those in data.path.")] = None,
+    prompt_tokens: Annotated[int, typer.Option(min=1, help="A prompt's mean length.")] = 400,
+    response_tokens: Annotated[int, typer.Option(min=1, help="A rollout's, thinking included.")] = 1500,
+    answer_tokens: Annotated[int, typer.Option(min=1, help="A rollout's, without thinking.")] = 700,
+    reply_tokens: Annotated[int, typer.Option(min=1, help="A judge's reply's. A tutor's is twice that.")] = 600,
+    criteria: Annotated[int, typer.Option(min=0, help="Judged criteria in a rubric.")] = 7,
+    rate: Annotated[list[str] | None, typer.Option(metavar="NAME=VALUE", help="A rate that you measured.")] = None,
+    json: Json = False,
+) -> None:
+    """Project the GPU split, hours, disk and judge tokens of a run."""
+    from streamrl.cli import planning
+    from streamrl.config_files import load_config
+    from streamrl.projection import Workload
+
+    settings = load_config(config, [*(["data.path=unread"] if prompts else []), *(overrides or [])])
+    count = prompts or planning.count_prompts(settings)
+    work = Workload(count, prompt_tokens, response_tokens, answer_tokens, criteria, reply_tokens)
+    planning.plan(settings, work, gpus, rate or [], json)
 
 
 @app.command()

@@ -13,21 +13,21 @@ from safetensors import safe_open
 from streamrl.bus.jetstream import JetStreamBus
 from streamrl.cli import serving, supervisor
 from streamrl.cli.terminal import one_line, print_json, say
-from streamrl.config import MODEL_ROLES, Config, ModelConfig
+from streamrl.config import MODEL_ROLES, Config
 from streamrl.config_files import load_config
 from streamrl.data import select_prompts
-from streamrl.engines.pool import Engines, token_servers
+from streamrl.engines.pool import Engines
 from streamrl.engines.remote.server import ServerDownError
 from streamrl.errors import BadReplyError, ContextOverflowError, FatalError
 from streamrl.hub import WEIGHT_FILES, model_folder
 from streamrl.judges import grade, make_judge
-from streamrl.limits import MARGIN_TOKENS, context_needed, prompt_fits
+from streamrl.limits import prompt_fits
+from streamrl.projection import disk_bytes
 from streamrl.prompts import Revision, Turn
 from streamrl.rubrics import Criterion
-from streamrl.run_folder import RunFolder, kept_versions
+from streamrl.run_folder import RunFolder
 from streamrl.store.database import open_database, public_url
 from streamrl.templating import load_templates
-from streamrl.tokenizer import load_tokenizer
 from streamrl.tutoring import Examiner, Outcome
 
 CHECK_SECONDS = 900
@@ -63,7 +63,9 @@ class Doctor:
         from streamrl.cli.policy_checks import PolicyChecks
 
         async with aclosing(self._engines):
-            await self._run({f"{role} context": partial(self._context, role) for role in MODEL_ROLES})
+            await self._run(
+                {f"{role} context": partial(serving.check_context, self._config, role) for role in MODEL_ROLES}
+            )
             with PolicyChecks(self._config, self._engines, self._folder) as policy:
                 await self._run({"log-prob parity": policy.parity, "weight update": policy.there_and_back})
             await self._run({"judge": self._judge, "tutor": self._tutor})
@@ -102,36 +104,19 @@ class Doctor:
         return public_url(engine)
 
     async def _disk(self) -> str:
-        train, parameters = self._config.train, 0
+        parameters = 0
         for file in (await asyncio.to_thread(model_folder, self._config.policy.model, weights=True)).glob(
             WEIGHT_FILES[0]
         ):
             with safe_open(file, "numpy") as tensors:
                 parameters += sum(math.prod(tensors.get_slice(name).get_shape()) for name in tensors.keys())  # noqa: SIM118
-        # One more of each exists while it is written. 4 bytes cover fp32, or bf16 with an untied head.
-        needed = parameters * (12 * (train.keep_checkpoints + 1) + 4 * (kept_versions(train.max_lag) + 2))
+        needed = disk_bytes(self._config, parameters)
         shelves = (self._folder.weights.path, self._folder.checkpoints.path)
         held = sum(file.stat().st_size for shelf in shelves for file in shelf.glob("*/*"))
         free = shutil.disk_usage(self._folder.path).free + held
         detail = f"weights and checkpoints need {needed / 1e9:.1f} GB, and {free / 1e9:.1f} GB is free"
         if needed > free:
             raise FatalError(f"{detail}; move run.dir, or lower train.keep_checkpoints")
-        return detail
-
-    async def _context(self, role: str) -> str:
-        settings: ModelConfig = getattr(self._config, role)
-        if settings.engine == "openai":
-            return "not checked, since the API does not state its limit"
-        needed, limits = context_needed(self._config, role), [load_tokenizer(settings.model).context]
-        for server in token_servers(settings) if settings.engine != "local" else []:
-            async with aclosing(server):
-                limits.append((await server.card()).max_model_len)
-        detail = f"the worst case needs {needed} tokens, and the limit is {min(limits)}"
-        if needed - MARGIN_TOKENS > min(limits):
-            lower = "data.max_prompt_tokens or sampling.max_tokens" + (
-                "" if role == "policy" else f" or {role}.max_tokens"
-            )
-            raise FatalError(f"{detail}; raise the server's context, or lower {lower}")
         return detail
 
     async def _judge(self) -> str:

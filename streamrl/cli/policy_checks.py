@@ -14,11 +14,11 @@ from streamrl.concurrency import all_of
 from streamrl.config import Config
 from streamrl.engines.base import Sampler, Sampling
 from streamrl.engines.pool import Engines, token_servers
-from streamrl.engines.remote.launch import server_urls
-from streamrl.engines.remote.sampler import Label
+from streamrl.engines.remote.sampler import DOCTOR, Label
 from streamrl.errors import FatalError
 from streamrl.learning.batches import Example, MicroBatch
 from streamrl.learning.publishing import Publisher
+from streamrl.learning.ranks import Ranks
 from streamrl.learning.trainer import Trainer
 from streamrl.modeling.devices import open_device
 from streamrl.modeling.weights import read_weights
@@ -28,14 +28,13 @@ from streamrl.tokenizer import load_tokenizer
 
 # In nats a token. bf16 rounding stays well under it, and a temperature applied on one side only is well over.
 PARITY_LIMIT = 0.05
-RUN_PREFIX = "doctor."
 QUESTION = (Turn("user", "Invent a name for a bakery, and say why it fits."),)
 
 
 class PolicyChecks:
     def __init__(self, config: Config, engines: Engines, folder: RunFolder) -> None:
         self._config, self._engines, self._locks = config, engines, folder.locks
-        self._name = RUN_PREFIX + secrets.token_hex(4)
+        self._name = DOCTOR + secrets.token_hex(4)
         # In the run's folder, since the servers must be able to read from there.
         self._scratch = folder.path / self._name
         self._ready: tuple[Trainer, Publisher, Sampler] | None = None
@@ -47,9 +46,10 @@ class PolicyChecks:
         shutil.rmtree(self._scratch, ignore_errors=True)
 
     async def parity(self) -> str:
-        await self._refuse_a_training_server()
-        device = open_device(self._config.train.device)
-        trainer = await device.run(Trainer, self._config, device)
+        # One rank with all of its weights stands for any learner, since adapters are published merged.
+        config = replace(self._config, train=replace(self._config.train, lora_rank=0, kl=0))
+        device = open_device(config.train.device.split(",")[0])
+        trainer = await device.run(Trainer, config, Ranks(device))
         sampler = await self._engines.sampler(self._config.policy, self._name, self._locks)
         parts = trainer, Publisher(trainer, self._config.policy), sampler
         mismatch = await self._serve(0, *parts)
@@ -75,14 +75,17 @@ class PolicyChecks:
         snapshot = await trainer.device.run(publisher.snapshot, version)
         await asyncio.to_thread(publisher.write, snapshot, self._folder(version), self._folder(version - 1))
         await sampler.follow(version, self._folder(version))
+        await self._require_every_replica(version)
 
         policy = self._config.policy
         prompt_ids = load_tokenizer(policy.model).encode_chat(QUESTION, think=policy.thinking)
         sampling = replace(Sampling.of(self._config.sampling), max_tokens=min(self._config.sampling.max_tokens, 32))
         worst = 0.0
-        for rollouts in await all_of(*(sampler.sample(prompt_ids, sampling, range(4)) for _ in server_urls(policy))):
+        for rollouts in await all_of(
+            *(sampler.sample(prompt_ids, sampling, range(4)) for _ in range(len(policy.server_urls) or 1))
+        ):
             batch = MicroBatch([Example(prompt_ids, rollout, 0.0) for rollout in rollouts], trainer.device.torch)
-            scores = await trainer.device.run(trainer.frozen_scores, trainer.model, batch)
+            scores = await trainer.device.run(trainer.frozen_scores, batch)
             worst = max(worst, (scores.like_sampler - batch.sampler_logprobs).abs().mean().item())
         if not worst <= PARITY_LIMIT:
             raise FatalError(
@@ -91,15 +94,12 @@ class PolicyChecks:
             )
         return worst
 
-    async def _refuse_a_training_server(self) -> None:
-        for server in token_servers(self._config.policy) if self._config.policy.engine != "local" else []:
+    async def _require_every_replica(self, version: int) -> None:
+        for server in token_servers(self._config.policy):
             async with aclosing(server):
                 label = Label.parse(await server.read_label())
-            if label and not label.run_id.startswith(RUN_PREFIX):
-                raise FatalError(
-                    f"{server.url} holds version {label.version} of the run {label.run_id}, which this check would "
-                    "replace; restart the server if that run is over"
-                )
+            if not label or (label.run_id, label.version) != (self._name, version):
+                raise FatalError(f"{server.url} did not take the weights; look at its log")
 
 
 @torch.no_grad()

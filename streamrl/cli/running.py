@@ -1,13 +1,16 @@
 """The commands that run workers: train, up and worker."""
 
 import asyncio
+import os
 import shutil
 import signal
+import traceback
 from collections.abc import Callable, Coroutine, Iterator, Sequence
 from contextlib import aclosing, contextmanager
 from functools import partial
 from typing import Any
 
+import structlog
 from filelock import FileLock, Timeout
 
 from streamrl.bus.base import Bus
@@ -15,10 +18,11 @@ from streamrl.bus.jetstream import JetStreamBus
 from streamrl.bus.memory import MemoryBus
 from streamrl.cli import progress, reporting, serving, supervisor, terminal
 from streamrl.concurrency import first_of
-from streamrl.config import Config
+from streamrl.config import MODEL_ROLES, Config
 from streamrl.config_files import load_config
 from streamrl.engines.pool import Engines
-from streamrl.errors import FATAL_EXIT_CODE, FatalError
+from streamrl.engines.remote.server import ServerDownError
+from streamrl.errors import FATAL_EXIT_CODE, FatalError, first_line
 from streamrl.hub import model_folder
 from streamrl.messages import Role
 from streamrl.run_folder import RunFolder
@@ -32,7 +36,10 @@ async def train(source: str, overrides: Sequence[str]) -> None:
         with serving_metrics(run, "train"):
             await _host(run, list(Role))
 
-    await _lead(load_config(source, overrides), source, overrides, work)
+    config = load_config(source, overrides)
+    if "," in config.train.device:
+        raise FatalError("train.device names several devices, which takes several processes; use streamrl up")
+    await _lead(config, source, overrides, work)
 
 
 async def up(source: str, overrides: Sequence[str]) -> None:
@@ -45,10 +52,33 @@ async def worker(role: Role, source: str, overrides: Sequence[str]) -> None:
     config = load_config(source, overrides)
     if not config.bus.url:
         raise FatalError("a worker needs a NATS server; set bus.url or STREAMRL_BUS_URL")
+    if role is Role.LEARNER and "WORLD_SIZE" in os.environ:
+        await _rank(config)
+    elif role is Role.LEARNER and "," in config.train.device:
+        raise FatalError(
+            "train.device names several devices; start the learner with torchrun -m streamrl worker learner"
+        )
+    else:
+        await _work_as(role, config)
+
+
+async def _work_as(role: Role, config: Config) -> None:
     await _check_bus(config)
     run = await asyncio.to_thread(open_run if role is Role.SCHEDULER else join_run, config)
     with serving_metrics(run, role):
         await _host(run, [role])
+
+
+async def _rank(config: Config) -> None:
+    from streamrl.learning import team
+    from streamrl.learning.ranks import join_ranks
+
+    ranks = join_ranks(config.train.device)
+    if ranks.rank:
+        await ranks.device.run(team.follow, config, ranks)
+    else:
+        await _work_as(Role.LEARNER, config)
+        await ranks.device.run(team.dismiss, ranks)
 
 
 def until_stopped(command: Coroutine[Any, Any, None]) -> None:
@@ -63,6 +93,9 @@ def until_stopped(command: Coroutine[Any, Any, None]) -> None:
                 terminal.exit_now(128 + received, "Stopped. The same command resumes the run.")
         except FatalError as error:
             terminal.exit_now(FATAL_EXIT_CODE, f"error: {error}")
+        except Exception as error:
+            traceback.print_exc()
+            terminal.exit_now(1, f"crashed: {first_line(error)}")
 
     asyncio.run(main())
 
@@ -81,8 +114,18 @@ async def _lead(
             for settings in (config.policy, config.judge, config.tutor):
                 if settings is config.policy or not settings.urls:
                     await asyncio.to_thread(model_folder, settings.model, weights=True)
-            await serving.with_servers(config, source, overrides, progress.showing(run, partial(work, run)))
+            await serving.with_servers(config, source, overrides, _once_served(run, work))
     reporting.summary(run.store, run.folder)
+
+
+async def _once_served(run: Run, work: Callable[[Run], Coroutine[Any, Any, None]]) -> None:
+    for role in MODEL_ROLES:
+        try:
+            await serving.check_context(run.config, role)
+        except (FatalError, ServerDownError) as problem:
+            # Real prompts may never reach the worst case, and one that does fails on its own.
+            structlog.get_logger().warning("the longest requests may not fit", cause=str(problem))
+    await progress.showing(run, partial(work, run))
 
 
 @contextmanager
@@ -109,3 +152,5 @@ async def _host(run: Run, roles: Sequence[Role]) -> None:
     bus: Bus = await JetStreamBus.connect(config, run.store.run_id) if config.url else MemoryBus()
     async with aclosing(bus), aclosing(Engines()) as engines:
         await host(run, bus, roles, engines)
+    if Role.ROLLOUT in roles:
+        await serving.release_servers(run.config, run.store.run_id)

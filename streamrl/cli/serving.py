@@ -18,13 +18,17 @@ from streamrl.cli.processes import is_listening, keep_running, streamrl_command
 from streamrl.concurrency import all_of, first_of
 from streamrl.config import MODEL_ROLES, Config, ModelConfig
 from streamrl.config_files import load_config
-from streamrl.engines.remote.launch import Launch, launches, server_command, server_program, server_urls
+from streamrl.engines.pool import token_servers
+from streamrl.engines.remote.launch import Launch, launches, server_command, server_program
+from streamrl.engines.remote.sampler import release
 from streamrl.engines.remote.server import Server, ServerDownError
 from streamrl.engines.remote.sglang import ADMIN_KEY
 from streamrl.errors import BadReplyError, FatalError
 from streamrl.hub import model_folder
+from streamrl.limits import MARGIN_TOKENS, context_needed
 from streamrl.run_folder import RunFolder
 from streamrl.seeds import digest
+from streamrl.tokenizer import load_tokenizer
 
 T = TypeVar("T")
 
@@ -45,8 +49,9 @@ def serve(role: str, source: str, overrides: Sequence[str], replica: int, host: 
     if only_print:
         print(shlex.join(["env", *(f"{name}={value}" for name, value in environment.items()), *command]))
         return
-    if settings.engine == "vllm" and (key := os.environ.get(settings.api_key_env)):
+    if key := os.environ.get(settings.key_variable):
         environment["VLLM_API_KEY"] = key
+        command += ["--api-key", key] if settings.engine == "sglang" else []
     # The servers call compilers that are installed beside them.
     environment["PATH"] = str(Path(command[0]).parent) + os.pathsep + os.environ.get("PATH", "")
     sys.stdout.flush()
@@ -58,7 +63,7 @@ async def check_servers(config: Config) -> None:
     for role in MODEL_ROLES:
         settings: ModelConfig = getattr(config, role)
         if settings.engine != "local" and settings.urls:
-            problems = await all_of(*(_why_down(url, settings) for url in server_urls(settings)))
+            problems = await all_of(*(_why_down(url, settings) for url in settings.server_urls))
             if all(problems):
                 raise FatalError(f"{problems[0]}; start it, or correct {role}.urls")
     for launch in launches(config):
@@ -81,7 +86,7 @@ async def with_servers(config: Config, source: str, overrides: Sequence[str], wo
         try:
             async with asyncio.timeout(config.servers.start_seconds):
                 for launch in planned:
-                    while await _why_down(server_urls(launch.settings)[launch.replica], launch.settings):
+                    while await _why_down(launch.settings.server_urls[launch.replica], launch.settings):
                         await asyncio.sleep(1)
         except TimeoutError:
             raise FatalError(f"the servers did not come up within servers.start_seconds; see {logs}") from None
@@ -98,6 +103,33 @@ async def with_servers(config: Config, source: str, overrides: Sequence[str], wo
         work.close()
 
 
+async def _context_limit(settings: ModelConfig) -> int:
+    """The shortest context of the model and its servers."""
+    limits = [load_tokenizer(settings.model).context]
+    for server in token_servers(settings):
+        async with aclosing(server):
+            limits.append((await server.card()).max_model_len)
+    return min(limits)
+
+
+async def check_context(config: Config, role: str) -> str:
+    settings: ModelConfig = getattr(config, role)
+    if settings.engine == "openai":
+        return "not checked, since the API does not state its limit"
+    needed, limit = context_needed(config, role), await _context_limit(settings)
+    detail = f"the {role}'s worst case needs {needed} tokens, and the limit is {limit}"
+    if needed - MARGIN_TOKENS > limit:
+        lower = "data.max_prompt_tokens or sampling.max_tokens" + ("" if role == "policy" else f" or {role}.max_tokens")
+        raise FatalError(f"{detail}; raise the server's context, or lower {lower}")
+    return detail
+
+
+async def release_servers(config: Config, run_id: str) -> None:
+    for server in token_servers(config.policy):
+        async with aclosing(server):
+            await release(server, run_id)
+
+
 def _check_installed(config: Config, engine: str) -> None:
     if not (program := server_program(config, engine)).exists():
         raise FatalError(f"{engine} is not installed: there is no {program}; install it there, or set servers.{engine}")
@@ -105,9 +137,9 @@ def _check_installed(config: Config, engine: str) -> None:
 
 async def _why_down(url: str, settings: ModelConfig) -> str | None:
     is_api = settings.engine == "openai"
-    async with aclosing(Server(url if is_api else url.removesuffix("/v1"), settings)) as server:
+    async with aclosing(Server(url, settings)) as server:
         try:
-            await server.request("GET", "/models" if is_api else "/health")
+            await server.request("GET", "/models" if is_api else "/v1/models" if settings.urls else "/health")
         except ServerDownError as error:
             return None if is_api and "cannot reach" not in str(error) else str(error)
         except (FatalError, BadReplyError):

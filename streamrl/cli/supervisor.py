@@ -5,6 +5,7 @@ import os
 import secrets
 import shutil
 import socket
+import sys
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -52,6 +53,7 @@ async def _run_nats(run: Run, program: str, port: int, token: str) -> None:
 async def _run_workers(run: Run, source: str, overrides: Sequence[str], bus_url: str) -> None:
     config = run.config
     environment = {URL_VARIABLES["bus.url"]: bus_url, URL_VARIABLES["store.url"]: config.store.url}
+    environment |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
     # Workers share the cores, and an idle OpenMP thread that spins takes them from the others.
     environment["OMP_WAIT_POLICY"] = os.environ.get("OMP_WAIT_POLICY", "PASSIVE")
     replicas = [(role, number) for role in Role for number in range(1, getattr(config.workers, role, 1) + 1)]
@@ -59,6 +61,11 @@ async def _run_workers(run: Run, source: str, overrides: Sequence[str], bus_url:
     for index, (role, number) in enumerate(replicas):
         settings = [*overrides, f"metrics.port={config.metrics.port and config.metrics.port + index}"]
         command = streamrl_command(["worker", role, source], settings)
+        if role is Role.LEARNER and (ranks := config.train.device.count(",") + 1) > 1:
+            # If one rank dies torchrun ends them all, and they are restarted together.
+            rendezvous = ["--master-addr=127.0.0.1", f"--master-port={_free_port()}"]
+            torchrun = [sys.executable, "-P", "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *rendezvous]
+            command = [*torchrun, "--no-python", *command]
         workers.append(keep_running(command, environment, run.folder.logs / f"{role}-{number}.log", may_finish=True))
     await all_of(*workers)
 

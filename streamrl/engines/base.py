@@ -9,7 +9,7 @@ import msgspec
 from tenacity import AsyncRetrying, retry_if_exception_type, stop_after_attempt
 
 from streamrl.config import AdvisorConfig, SamplingConfig
-from streamrl.errors import BadReplyError
+from streamrl.errors import BadReplyError, ContextOverflowError
 from streamrl.messages import Rollout
 from streamrl.prompts import Conversation
 from streamrl.seeds import derive_seed
@@ -42,6 +42,8 @@ class JsonSchema(msgspec.Struct, frozen=True):
 
 
 Form = Regex | JsonSchema
+# Probabilities normalised over the choices, or why there are none.
+Odds = list[float] | BadReplyError | ContextOverflowError
 
 
 class Question(msgspec.Struct, frozen=True):
@@ -69,8 +71,8 @@ class Advisor(Protocol):
     async def answer(self, question: Question) -> str:
         """The reply without its thinking. One that was cut off raises BadReplyError."""
 
-    async def choose(self, conversations: Sequence[Conversation], choices: Sequence[str]) -> list[list[float]]:
-        """For each conversation, the probabilities of one-token replies, normalised over `choices`."""
+    async def choose(self, conversations: Sequence[Conversation], choices: Sequence[str]) -> list[Odds]:
+        """For each conversation, the probabilities of one-token replies. One may fail while the others succeed."""
 
     def sharing(self, leads: Sequence[Conversation]) -> AbstractAsyncContextManager[None]:
         """Announces that each call made inside begins much like one of `leads`, so that the common part is kept."""

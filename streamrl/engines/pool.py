@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 from streamrl.config import AdvisorConfig, ModelConfig
 from streamrl.engines.base import Advisor, Sampler
 from streamrl.engines.remote.advisors import ApiAdvisor, ServerAdvisor
-from streamrl.engines.remote.launch import server_urls
 from streamrl.engines.remote.replicas import Replicas, S
 from streamrl.engines.remote.sampler import ServerSampler
 from streamrl.engines.remote.server import Server
@@ -45,7 +44,7 @@ class Engines:
         if config.engine == "local":
             return await _open_local(config)
         if config.engine == "openai":
-            return ApiAdvisor(self._replicas([Server(url, config) for url in server_urls(config)]), config)
+            return ApiAdvisor(self._replicas([Server(url, config) for url in config.server_urls]), config)
         return ServerAdvisor(self._replicas(token_servers(config)))
 
     def _replicas(self, servers: list[S]) -> Replicas[S]:
@@ -59,7 +58,7 @@ class Engines:
 
 def token_servers(config: ModelConfig) -> list[TokenServer]:
     dialect = VllmServer if config.engine == "vllm" else SglangServer
-    return [dialect(url, config) for url in server_urls(config)]
+    return [dialect(url, config) for url in config.server_urls]
 
 
 async def _open_local(config: ModelConfig) -> "LocalEngine":

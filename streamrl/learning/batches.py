@@ -1,15 +1,22 @@
 """From a step's scored groups to packed micro-batches."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
 
 from streamrl.config import TrainConfig
+from streamrl.learning.ranks import Ranks
 from streamrl.messages import Rollout, ScoredGroup
 from streamrl.modeling.tree import build_tree, split_by_budget
 from streamrl.rewards import advantages
+
+MICROBATCH_TOKENS = {"cuda": 8192, "cpu": 1024}
+# Recomputing keeps little more than each layer's input, so such a pass can hold several budgets.
+RECOMPUTED_BUDGETS = 5
 
 
 @dataclass(frozen=True)
@@ -18,39 +25,54 @@ class Example:
     rollout: Rollout
     advantage: float
 
-    @property
+    @cached_property
     def inputs(self) -> list[int]:
         # Nothing is predicted from the last token.
         return self.prompt_ids + self.rollout.token_ids[:-1]
 
 
-class MicroBatch:
-    """One packed forward pass. Its tensors have one entry for each response token."""
+FILLER = Example([0], Rollout([0], [0.0], 0, False), 0.0)
 
-    def __init__(self, examples: Sequence[Example], device: torch.device) -> None:
+
+class MicroBatch:
+    """One forward pass. Its tensors have one entry for each response token."""
+
+    def __init__(
+        self, examples: Sequence[Example], device: torch.device, *, oversized: bool = False, counts: bool = True
+    ) -> None:
+        self.oversized = oversized
+        """Too long to keep its activations, so layers are run again in the backward pass."""
+        self.counts = counts
+        """False for filler, which only keeps a rank in step with the others."""
         self.tree = build_tree([example.inputs for example in examples])
         self.predictors = np.concatenate(
             [path[len(example.prompt_ids) - 1 :] for example, path in zip(examples, self.tree.paths, strict=True)]
         )
         rollouts = [example.rollout for example in examples]
-        self.targets = torch.tensor([token for each in rollouts for token in each.token_ids], device=device)
-        self.sampler_logprobs = torch.tensor([value for each in rollouts for value in each.logprobs], device=device)
-        self.advantages = torch.tensor(
-            [example.advantage for example in examples for _ in example.rollout.token_ids], device=device
+        each_token = np.repeat([each.advantage for each in examples], [len(each.token_ids) for each in rollouts])
+        self.targets = torch.as_tensor(np.concatenate([each.token_ids for each in rollouts]), device=device)
+        self.sampler_logprobs, self.advantages = (
+            torch.as_tensor(values, dtype=torch.float32, device=device)
+            for values in (np.concatenate([each.logprobs for each in rollouts]), each_token)
         )
         self.kept = _kept_ids(rollouts, device)
-        self.flat = not any(example.advantage for example in examples)
+        self.flat = not each_token.any()
+        self.version = min(each.version for each in rollouts)
 
 
 @dataclass(frozen=True)
 class MiniBatch:
-    """One optimizer update."""
+    """One optimizer update: this rank's passes, and the tokens of all ranks."""
 
     parts: list[MicroBatch]
     tokens: int
 
 
-def make_minibatches(groups: Sequence[ScoredGroup], config: TrainConfig, device: torch.device) -> list[MiniBatch]:
+def make_minibatches(
+    groups: Sequence[ScoredGroup], config: TrainConfig, ranks: Ranks, *, packed: bool = True
+) -> list[MiniBatch]:
+    device = ranks.device.torch
+    budget = config.microbatch_tokens or MICROBATCH_TOKENS[device.type]
     minibatches = []
     for start in range(0, len(groups), config.minibatch_prompts):
         examples = [
@@ -58,11 +80,33 @@ def make_minibatches(groups: Sequence[ScoredGroup], config: TrainConfig, device:
         ]
         tokens = sum(len(example.rollout.token_ids) for example in examples)
         # Without a KL term, a zero advantage adds nothing but its place in the denominator.
-        examples = [example for example in examples if example.advantage or config.kl]
-        parts = split_by_budget([example.inputs for example in examples], config.microbatch_tokens)
-        if examples:
-            minibatches.append(MiniBatch([MicroBatch(examples[part], device) for part in parts], tokens))
+        if examples := [example for example in examples if example.advantage or config.kl]:
+            passes = [_passes(share, budget, packed) for share in balance(examples, ranks.count)]
+            parts = [MicroBatch(each, device, oversized=len(each[0].inputs) > budget) for each in passes[ranks.rank]]
+            filler = [MicroBatch([FILLER], device, counts=False) for _ in range(max(map(len, passes)) - len(parts))]
+            minibatches.append(MiniBatch(parts + filler, tokens))
     return minibatches
+
+
+def balance(examples: Sequence[Example], ranks: int) -> list[list[Example]]:
+    """Equal shares of tokens. Neighbours stay together, so that they can share their prompt."""
+    siblings = Counter(id(example.prompt_ids) for example in examples)
+    costs = [len(each.rollout.token_ids) + len(each.prompt_ids) / siblings[id(each.prompt_ids)] for each in examples]
+    owners = (np.cumsum(costs) - np.divide(costs, 2)) * ranks // sum(costs)
+    return [
+        [example for example, owner in zip(examples, owners, strict=True) if owner == rank] for rank in range(ranks)
+    ]
+
+
+def _passes(examples: list[Example], budget: int, packed: bool) -> list[list[Example]]:
+    if not packed:
+        return [[example] for example in examples]
+    short, long = ([each for each in examples if (len(each.inputs) > budget) == over] for over in (False, True))
+    return [
+        kind[part]
+        for kind, limit in ((short, budget), (long, budget * RECOMPUTED_BUDGETS))
+        for part in split_by_budget([each.inputs for each in kind], limit)
+    ]
 
 
 def _kept_ids(rollouts: Sequence[Rollout], device: torch.device) -> torch.Tensor:

@@ -1,7 +1,6 @@
 """Turning the trainer's weights into a version that engines can load, and prove that they have."""
 
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 
 import torch
@@ -11,6 +10,7 @@ from streamrl.config import ModelConfig
 from streamrl.hub import model_folder
 from streamrl.learning.trainer import Trainer
 from streamrl.modeling.attention import TreeLayout
+from streamrl.modeling.forward import is_packed
 from streamrl.modeling.tree import build_tree
 from streamrl.modeling.weights import NamedWeights, cast_weights, write_head, write_model
 from streamrl.probes import PROBE_FILE, PROBE_TEXT, Probe, distance
@@ -27,18 +27,21 @@ class Publisher:
     """`snapshot` needs the trainer to stand still; `write` can run beside the next step."""
 
     def __init__(self, trainer: Trainer, policy: ModelConfig) -> None:
-        self._model, self._dtype = trainer.model, trainer.device.dtype
+        self._trainer, self._model, self._device = trainer, trainer.skeleton, trainer.device
+        self._bf16_noise: float | None = None
         self._policy = policy
         self._probe_ids = load_tokenizer(policy.model).encode(PROBE_TEXT)
 
     def snapshot(self, version: int) -> Snapshot:
-        weights = cast_weights(self._model, self._dtype)
-        probe = None
+        weights, probe = self._trainer.serving_weights(), None
         # The local engine copies each tensor by name into this same model class, which leaves nothing to prove.
         if self._policy.engine != "local":
-            fp32 = self._dtype is torch.float32
-            probe = Probe(version, self._probe_ids, self._logprobs(weights), fp32, self._bf16_noise)
-        return Snapshot({name: tensor.to("cpu", copy=True) for name, tensor in weights.items()}, probe)
+            logprobs, fp32 = self._logprobs(weights), self._device.dtype is torch.float32
+            if self._bf16_noise is None:
+                other = cast_weights(weights, torch.bfloat16 if fp32 else torch.float32)
+                self._bf16_noise = distance(logprobs, self._logprobs(other))
+            probe = Probe(version, self._probe_ids, logprobs, fp32, self._bf16_noise)
+        return Snapshot({name: tensor.cpu() for name, tensor in weights.items()}, probe)
 
     def write(self, snapshot: Snapshot, folder: Path, previous: Path | None) -> None:
         write_model(folder, snapshot.weights, model_folder(self._policy.model, weights=False))
@@ -49,15 +52,10 @@ class Publisher:
                 folder
             )
 
-    @cached_property
-    def _bf16_noise(self) -> float:
-        return distance(
-            *(self._logprobs(cast_weights(self._model, dtype)) for dtype in (torch.bfloat16, torch.float32))
-        )
-
     @torch.no_grad()
     def _logprobs(self, weights: NamedWeights) -> list[float]:
-        tokens = torch.tensor([self._probe_ids], device=self._model.device)
-        options = {"use_cache": False, "layout": TreeLayout(build_tree([self._probe_ids]))}
+        tokens = torch.tensor([self._probe_ids], device=self._device.torch)
+        layout = TreeLayout(build_tree([self._probe_ids]), self._device.torch)
+        options = {"use_cache": False} | ({"layout": layout} if is_packed(self._model) else {})
         logits = functional_call(self._model, weights, (tokens,), options).logits[0, :-1]
         return list(logits.float().log_softmax(-1).gather(1, tokens[0, 1:, None])[:, 0].tolist())

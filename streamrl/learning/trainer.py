@@ -1,60 +1,67 @@
-"""The trainer: fp32 master weights, their optimizer, and one GRPO step."""
+"""The trainer: fp32 master weights, their optimizer, and one GRPO step. Under torchrun, every rank runs all of this."""
 
 import copy
 from collections import Counter
 from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
-from safetensors.torch import load_file, save_file
-from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
-from transformers.modeling_layers import GradientCheckpointingLayer
 
 from streamrl.config import Config
 from streamrl.learning.batches import MicroBatch, MiniBatch, make_minibatches
-from streamrl.learning.logprobs import Scores, response_scores
+from streamrl.learning.checkpoints import load_checkpoint, save_checkpoint
 from streamrl.learning.loss import grpo_loss
+from streamrl.learning.ranks import Ranks, whole
+from streamrl.learning.scoring import Scorer, Scores
 from streamrl.messages import ScoredGroup, UpdateStats
-from streamrl.modeling.devices import Device
+from streamrl.modeling.forward import is_packed
 from streamrl.modeling.loading import load_model
-from streamrl.modeling.weights import named_weights, read_weights
-from streamrl.run_folder import WEIGHTS_FILE
+from streamrl.modeling.weights import NamedWeights, named_weights, skeleton, weights_digest
 
-OPTIMIZER_FILE = "optimizer.safetensors"
+if TYPE_CHECKING:
+    from streamrl.learning.adapters import Adapters
+
+MEASURES = ("loss", "kl", "entropy", "clipped", "mismatch", "compared", "computed")
 
 
 class Trainer:
-    def __init__(self, config: Config, device: Device) -> None:
-        self._config = config.train
-        self._temperature = config.sampling.temperature
-        self.device = device
-        self.model = load_model(config.policy.model, device.torch, torch.float32)
-        # Copied before any checkpoint is read, so that it is the starting model after a resume too.
-        self._reference = copy.deepcopy(self.model).requires_grad_(False) if config.train.kl else None
-        self.optimizer = torch.optim.AdamW(self.model.parameters(), weight_decay=config.train.weight_decay, fused=True)
-        if config.train.recompute_activations:
-            _recompute_layers(self.model)
+    def __init__(self, config: Config, ranks: Ranks, model: PreTrainedModel | None = None) -> None:
+        self._config, self._ranks, self.device = config.train, ranks, ranks.device
+        self.model = model or load_model(config.policy.model, self.device, torch.float32)
+        self.start_digest, self.skeleton = weights_digest(self.model), skeleton(self.model)
+        # In fp32, the local engine's log-probs are the learner's own.
+        self._sampler_is_exact = config.policy.engine == "local" and self.device.dtype is torch.float32
+
+        self._adapters: Adapters | None = None
+        self._reference: Scorer | None = None
+        if config.train.lora_rank:
+            from streamrl.learning import adapters
+
+            self._adapters = adapters.Adapters(self.model, config)
+        elif config.train.kl:
+            # Copied before any checkpoint is read, so that it is the starting model after a resume too.
+            frozen = copy.deepcopy(self.model).requires_grad_(False)
+            self._reference = Scorer(frozen, config.sampling.temperature, self.device)
+            ranks.shard(self._reference)
+        self._policy = Scorer(self.model, config.sampling.temperature, self.device)
+        ranks.shard(self._policy)
+        self._trained = {name: each for name, each in self.model.named_parameters() if each.requires_grad}
+        self.optimizer = torch.optim.AdamW(self._trained.values(), weight_decay=config.train.weight_decay, fused=True)
 
     def step(self, number: int, groups: Sequence[ScoredGroup]) -> UpdateStats:
         learning_rate = self._config.learning_rate * min(1.0, number / max(self._config.warmup_steps, 1))
         self.optimizer.param_groups[0]["lr"] = learning_rate
-        minibatches = make_minibatches(groups, self._config, self.device.torch)
-        # The first update measures its own start-of-step log-probs, and a zero advantage needs none.
-        start = {
-            part: self.frozen_scores(self.model, part)
-            for minibatch in minibatches[1:]
-            for part in minibatch.parts
-            if not part.flat
-        }
+        minibatches = self.minibatches(groups)
+        # The first update measures its own start-of-step log-probs.
+        start = {part: self._at_start(part, number) for minibatch in minibatches[1:] for part in minibatch.parts}
 
         sums: Counter[str] = Counter()
         norms = []
         for minibatch in minibatches:
             measured = self.accumulate_gradients(minibatch, start)
-            norm = torch.nn.utils.clip_grad_norm_(self.model.parameters(), self._config.max_grad_norm)
+            norm = whole(torch.nn.utils.clip_grad_norm_(self._trained.values(), self._config.max_grad_norm))
             if norm.isfinite():
                 self.optimizer.step()
                 sums.update(measured)
@@ -75,49 +82,61 @@ class Trainer:
             grad_norm=sum(norms) / max(len(norms), 1),
         )
 
-    def accumulate_gradients(self, minibatch: MiniBatch, start: dict[MicroBatch, Scores]) -> Counter[str]:
+    def minibatches(self, groups: Sequence[ScoredGroup]) -> list[MiniBatch]:
+        return make_minibatches(groups, self._config, self._ranks, packed=is_packed(self.model))
+
+    def accumulate_gradients(self, minibatch: MiniBatch, start: dict[MicroBatch, Scores | None]) -> Counter[str]:
         """Backpropagate the mini-batch's token mean. Returns sums over its tokens."""
-        sums = Counter(tokens=minibatch.tokens)
+        totals = torch.zeros(len(MEASURES), device=self.device.torch)
         for part in minibatch.parts:
-            reference = self.frozen_scores(self._reference, part).logprobs if self._reference else None
-            with self.device.autocast():
-                current = response_scores(self.model, part, self._temperature)
-            scores_at_start = start.get(part, current)
-            at_start, gap = scores_at_start.logprobs.detach(), scores_at_start.like_sampler - part.sampler_logprobs
-            anchor = at_start if reference is None else reference
-            losses = grpo_loss(current.logprobs, at_start, anchor, gap, part.advantages, self._config)
-            (losses.loss.sum() / minibatch.tokens).backward()
+            reference = self._reference_logprobs(part)
+            current: Scores = self._policy(part)
+            at_start = start.get(part) or current
+            old, gap = at_start.logprobs.detach(), at_start.like_sampler - part.sampler_logprobs
+            anchor = current.logprobs.detach() if reference is None else reference
+            losses = grpo_loss(current.logprobs, old, anchor, gap, part.advantages, self._config)
+            # Sharding averages gradients over the ranks, and here they must add up.
+            (losses.loss.sum() * (part.counts * self._ranks.count / minibatch.tokens)).backward()
 
-            compared = part.advantages != 0
-            measures = {"loss": losses.loss, "entropy": current.entropy, "clipped": losses.clipped}
-            measures |= {"mismatch": gap.abs() * compared, "compared": compared}
-            measures |= {} if reference is None else {"kl": losses.kl}
-            sums.update({name: values.sum().item() for name, values in measures.items()}, computed=len(gap))
-        return sums
-
-    def save(self, folder: Path) -> None:
-        save_file(named_weights(self.model), folder / WEIGHTS_FILE)
-        state = self.optimizer.state_dict()["state"]
-        moments = {f"{index}.{name}": tensor for index, entry in state.items() for name, tensor in entry.items()}
-        save_file(moments, folder / OPTIMIZER_FILE)
-
-    def load(self, folder: Path) -> None:
-        read_weights(self.model, folder)
-        state: dict[int, dict[str, Tensor]] = {}
-        for key, tensor in load_file(folder / OPTIMIZER_FILE).items():
-            index, name = key.split(".")
-            # The clone lets go of the file, which pruning will delete.
-            state.setdefault(int(index), {})[name] = tensor.clone()
-        self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": state})
+            compared = (part.advantages != 0) & (at_start.logprobs is not part.sampler_logprobs)
+            values = losses.loss.detach(), losses.kl, current.entropy, losses.clipped, gap.abs() * compared, compared
+            totals += part.counts * torch.stack([*(each.sum() for each in values), torch.ones_like(gap).sum()])
+        return Counter(tokens=minibatch.tokens, **dict(zip(MEASURES, self._ranks.total(totals).tolist(), strict=True)))
 
     @torch.no_grad()
-    def frozen_scores(self, model: PreTrainedModel, part: MicroBatch) -> Scores:
-        with self.device.autocast():
-            return response_scores(model, part, self._temperature)
+    def frozen_scores(self, part: MicroBatch) -> Scores:
+        scores: Scores = self._policy(part)
+        return scores
 
+    @torch.no_grad()
+    def serving_weights(self) -> NamedWeights:
+        """On rank 0, a copy in the engines' dtype, with any adapters merged."""
+        weights = {}
+        for name, shard in named_weights(self.model).items():
+            entry = self._adapters.merged(name, whole(shard)) if self._adapters else (name, whole(shard))
+            if entry and self._ranks.rank == 0:
+                dtype = self.device.dtype if entry[1].is_floating_point() else entry[1].dtype
+                weights[entry[0]] = entry[1].to(dtype, copy=True)
+        return weights
 
-def _recompute_layers(model: PreTrainedModel) -> None:
-    # transformers' own switch works only in train mode, which would turn dropout on.
-    for layer in model.modules():
-        if isinstance(layer, GradientCheckpointingLayer):
-            layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
+    def save(self, folder: Path) -> None:
+        save_checkpoint(folder, self._trained, self.optimizer, self._ranks)
+
+    def load(self, folder: Path) -> None:
+        load_checkpoint(folder, self._trained, self.optimizer, self._ranks)
+
+    def _at_start(self, part: MicroBatch, step: int) -> Scores | None:
+        # Ranks must run the same passes, so only a rank on its own can skip one.
+        if self._ranks.count == 1:
+            if part.flat:
+                return None
+            if self._sampler_is_exact and part.version == step - 1 and not part.kept.numel():
+                return Scores(part.sampler_logprobs, part.sampler_logprobs, part.sampler_logprobs[:0])
+        return self.frozen_scores(part)
+
+    @torch.no_grad()
+    def _reference_logprobs(self, part: MicroBatch) -> torch.Tensor | None:
+        if self._adapters and self._config.kl:
+            with self._adapters.switched_off():
+                return self.frozen_scores(part).logprobs
+        return self._reference(part).logprobs if self._reference else None

@@ -20,7 +20,9 @@ class Device:
     def __init__(self, name: str) -> None:
         self.torch = torch.device(name)
         self.dtype = torch.bfloat16 if self.torch.type == "cuda" else torch.float32
-        self._thread = ThreadPoolExecutor(1, thread_name_prefix=name)
+        # Kernels and collectives go to the thread's current GPU.
+        choose_gpu = partial(torch.cuda.set_device, self.torch) if self.torch.type == "cuda" else None
+        self._thread = ThreadPoolExecutor(1, name, choose_gpu)
 
     async def run(self, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._thread, partial(work, *args, **kwargs))

@@ -1,20 +1,24 @@
-"""Loading a model for packed attention."""
+"""Loading a model, packed wherever that changes nothing."""
 
 from typing import Any
 
 import numpy as np
+import structlog
 import torch
 from transformers import AutoModelForCausalLM, PreTrainedModel
 from transformers.utils.logging import disable_progress_bar
 
 from streamrl.errors import FatalError, first_line
 from streamrl.hub import model_folder
-from streamrl.modeling.attention import IMPLEMENTATION, tree_states
+from streamrl.modeling.attention import IMPLEMENTATION
+from streamrl.modeling.devices import Device
+from streamrl.modeling.forward import output_head, tree_states
 from streamrl.modeling.tree import build_tree
 
+log = structlog.get_logger()
 
-def load_model(name: str, device: torch.device, dtype: torch.dtype) -> PreTrainedModel:
-    """The model is in eval mode, and stays there: dropout would make every ratio noise."""
+
+def load_model(name: str, device: Device, dtype: torch.dtype) -> PreTrainedModel:
     folder = model_folder(name, weights=True)
     disable_progress_bar()
     try:
@@ -23,31 +27,33 @@ def load_model(name: str, device: torch.device, dtype: torch.dtype) -> PreTraine
         )
     except (OSError, ValueError) as error:
         raise FatalError(f"cannot load {name} as a language model: {first_line(error)}") from None
-    model: PreTrainedModel = loaded[0].to(device).eval()
     if missing := loaded[1]["missing_keys"]:
         raise FatalError(f"{name} has no weights for {min(missing)}")
-    if not _switch_to_packed_attention(model):
-        raise FatalError(
-            f"{name} is not supported: it needs sliding windows, recurrent layers or scaled logits, "
-            "and only plain causal attention can be packed"
-        )
-    return model
+    return prepare_model(loaded[0], device)
 
 
-@torch.no_grad()
-def _switch_to_packed_attention(model: PreTrainedModel) -> bool:
-    """Returns whether the packed model computes what the stock one does."""
+def prepare_model(model: Any, device: Device) -> PreTrainedModel:
+    """The model is put in eval mode, and stays there: dropout would make every ratio noise."""
+    prepared: PreTrainedModel = model.to(device.torch).eval()
+    stock = prepared.config._attn_implementation
+    with torch.no_grad(), device.autocast():
+        packs = _packs_exactly(prepared, tolerance=1e-3 if device.dtype is torch.float32 else 0.1)
+    if not packs:
+        log.warning("this model cannot share tokens between sequences, and will be slower", model=model.name_or_path)
+        prepared.set_attn_implementation(stock)
+    return prepared
+
+
+def _packs_exactly(model: PreTrainedModel, tolerance: float) -> bool:
     config = model.config
     layers = getattr(config, "layer_types", None)
-    if set(layers) != {"full_attention"} if layers else getattr(config, "sliding_window", None):
+    # A short test cannot show a window or a cap on attention scores.
+    windowed = set(layers) != {"full_attention"} if layers else getattr(config, "sliding_window", None)
+    if windowed or getattr(config, "attn_logit_softcapping", None) or not model.is_backend_compatible():
         return False
     sequences = [[11, 12, 13, 14, 15], [11, 12, 23, 24, 25]]
     expected = model(torch.tensor(sequences, device=model.device), use_cache=False).logits.flatten(0, 1).float()
     model.set_attn_implementation(IMPLEMENTATION)
     tree = build_tree(sequences)
-    try:
-        packed = model.get_output_embeddings()(tree_states(model, tree, np.concatenate(tree.paths))).float()
-    except TypeError:  # The model does not pass the layout down to its attention.
-        return False
-    tolerance = 0.1 if model.dtype is torch.bfloat16 else 1e-3
+    packed = output_head(model)(tree_states(model, tree, np.concatenate(tree.paths))).float()
     return bool((packed - expected).norm() <= tolerance * expected.norm())

@@ -1,9 +1,11 @@
 """A model's weights as a standard model folder."""
 
+import copy
 import hashlib
 import json
 import shutil
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -31,8 +33,14 @@ def weights_digest(model: nn.Module) -> str:
     return hashed.hexdigest()
 
 
-def cast_weights(model: nn.Module, dtype: torch.dtype) -> NamedWeights:
-    return {name: each.to(dtype) if each.is_floating_point() else each for name, each in named_weights(model).items()}
+def cast_weights(weights: NamedWeights, dtype: torch.dtype) -> NamedWeights:
+    return {name: each.to(dtype) if each.is_floating_point() else each for name, each in weights.items()}
+
+
+def skeleton(model: PreTrainedModel) -> PreTrainedModel:
+    """A copy whose parameters take no memory, to be called with weights of the caller's."""
+    hollow: dict[int, Any] = {id(each): nn.Parameter(each.to("meta")) for each in model.parameters()}
+    return copy.deepcopy(model, hollow)
 
 
 def write_model(folder: Path, weights: NamedWeights, base: Path, **settings: object) -> None:

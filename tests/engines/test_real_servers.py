@@ -15,14 +15,13 @@ from streamrl.engines.pool import token_servers
 from streamrl.judges import grade, make_judge
 from streamrl.learning.publishing import Publisher
 from streamrl.learning.trainer import Trainer
-from streamrl.modeling.devices import open_device
 from streamrl.prompts import Revision, Turn
 from streamrl.rubrics import Criterion
 from streamrl.templating import load_templates
 from streamrl.tokenizer import load_tokenizer
 from tests.commands import ask_sqlite, report, started, streamrl
 from tests.conftest import SMALL_MODEL
-from tests.groups import perturb
+from tests.groups import ALONE, perturb
 from tests.servers import free_port, wait_until
 
 pytestmark = pytest.mark.timeout(1800)
@@ -75,7 +74,7 @@ async def test_an_update_in_flight_and_the_logit_judge(settings, engines, tmp_pa
     settings |= {"judge__engine": "local", "judge__kind": "logit", "sampling__max_tokens": 256}
     overrides = [f"{key.replace('__', '.')}={value}" for key, value in settings.items()]
     config = load_config("paper", overrides)
-    trainer = Trainer(config, open_device("cpu"))
+    trainer = Trainer(config, ALONE)
     publisher = Publisher(trainer, config.policy)
 
     def publish(version):

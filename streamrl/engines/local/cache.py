@@ -13,9 +13,10 @@ class Cache:
         self._layers: dict[int, Tensor] = {}
         self._rows = self._length = 0
 
-    def reserve(self, rows: int, length: int) -> None:
+    def reserve(self, rows: int, length: int, most_tokens: int) -> None:
         if rows > self._rows or length > self._length:
-            self._rows, self._length = rows, length
+            # Growing copies everything, so it leaves room for more rows than have come so far.
+            self._rows, self._length = max(rows, min(rows * 3 // 2, most_tokens // length)), length
 
     def layer(self, index: int, like: Tensor) -> Tensor:
         """Keys and values, [2, rows, heads, length, head_dim], resized to what was reserved."""
@@ -37,7 +38,7 @@ class PrefillLayout(TreeLayout):
     """Computes shared prompts once, and copies each one's keys and values to its row."""
 
     def __init__(self, tree: TokenTree, cache: Cache, first_row: int, device: torch.device) -> None:
-        super().__init__(tree)
+        super().__init__(tree, device)
         self._cache = cache
         self._paths = {row: torch.as_tensor(path, device=device) for row, path in enumerate(tree.paths, first_row)}
 

@@ -13,7 +13,7 @@ from streamrl.engines.base import Sampling
 from streamrl.engines.local.cache import Cache, DecodeLayout, PrefillLayout
 from streamrl.engines.local.guidance import Guide
 from streamrl.engines.local.sampling import draw
-from streamrl.modeling.attention import hidden_states, tree_states
+from streamrl.modeling.forward import hidden_states, output_head, tree_states
 from streamrl.modeling.tree import build_tree, split_by_budget
 
 PREFILL_TOKENS = 8192
@@ -30,6 +30,7 @@ class Row:
     version: int = 0
     stopped: bool = False
     abandoned: bool = False
+    own_cache: dict[str, object] = field(default_factory=dict)
 
     @property
     def longest(self) -> int:
@@ -58,7 +59,7 @@ class Decoder:
         states = [self._decode()] if self._rows else []
         states += self._prefill(self._admit())
         if states:
-            self._extend(self._model.get_output_embeddings()(torch.cat(states)))
+            self._extend(output_head(self._model)(torch.cat(states)))
         return self._retire()
 
     def reset(self) -> list[Row]:
@@ -83,7 +84,7 @@ class Decoder:
             if not row.abandoned:
                 row.version, length = self.version, needed
                 self._rows.append(row)
-        self._cache.reserve(len(self._rows), length)
+        self._cache.reserve(len(self._rows), length, self._cache_tokens)
         return self._rows[running:]
 
     def _prefill(self, rows: list[Row]) -> list[Tensor]:

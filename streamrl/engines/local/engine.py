@@ -7,21 +7,21 @@ from contextlib import AbstractAsyncContextManager, nullcontext
 from functools import cached_property
 from pathlib import Path
 
-import numpy as np
-import torch
 from msgspec.structs import replace
 
 from streamrl import metrics
 from streamrl.config import ModelConfig
-from streamrl.engines.base import Question, Sampling
-from streamrl.engines.local.decoder import PREFILL_TOKENS, Decoder, Row
+from streamrl.engines.base import Odds, Question, Sampling
+from streamrl.engines.local.decoder import Decoder, Row
+from streamrl.engines.local.few_rows import speed_up_few_rows
 from streamrl.engines.local.guidance import Guide, Guides
+from streamrl.engines.local.stock_decoder import StockDecoder
 from streamrl.errors import BadReplyError, ContextOverflowError
 from streamrl.messages import Rollout
-from streamrl.modeling.attention import tree_states
 from streamrl.modeling.devices import Device, open_device
+from streamrl.modeling.forward import is_packed, next_token_odds
+from streamrl.modeling.fusing import fuse_layers
 from streamrl.modeling.loading import load_model
-from streamrl.modeling.tree import build_tree, split_by_budget
 from streamrl.modeling.weights import read_weights
 from streamrl.prompts import Conversation
 from streamrl.tokenizer import load_tokenizer
@@ -31,8 +31,13 @@ class LocalEngine:
     def __init__(self, config: ModelConfig, device: Device) -> None:
         self._device = device
         self._tokenizer = load_tokenizer(config.model)
-        self._model = load_model(config.model, device.torch, device.dtype)
-        self._decoder = Decoder(self._model, self._tokenizer.stop_ids, config.cache_tokens)
+        self._model = load_model(config.model, device, device.dtype)
+        if device.torch.type == "cuda":
+            fuse_layers(self._model)
+        else:
+            speed_up_few_rows(self._model)
+        decoder = Decoder if is_packed(self._model) else StockDecoder
+        self._decoder = decoder(self._model, self._tokenizer.stop_ids, config.cache_tokens)
         self._results: dict[Row, asyncio.Future[None]] = {}
         self._driver: asyncio.Task[None] | None = None
 
@@ -52,7 +57,7 @@ class LocalEngine:
             await self._device.run(self._load, version, folder)
 
     async def answer(self, question: Question) -> str:
-        prompt_ids = await self._device.run(self._tokenizer.encode_chat, question.messages, think=question.think)
+        prompt_ids = await asyncio.to_thread(self._tokenizer.encode_chat, question.messages, think=question.think)
         self._check_fits(len(prompt_ids) + 1)
         room = min(question.sampling.max_tokens, self._tokenizer.context - len(prompt_ids))
         guide = await self._device.run(self._guide, question, prompt_ids)
@@ -63,29 +68,21 @@ class LocalEngine:
             raise BadReplyError(f"the reply was cut off at max_tokens = {room}")
         return self._tokenizer.answer(prompt_ids, self._tokenizer.decode(row.token_ids))
 
-    async def choose(self, conversations: Sequence[Conversation], choices: Sequence[str]) -> list[list[float]]:
-        return await self._device.run(self._choose, conversations, choices)
+    async def choose(self, conversations: Sequence[Conversation], choices: Sequence[str]) -> list[Odds]:
+        # Off the device's thread, which meanwhile scores another group.
+        prompts = await asyncio.to_thread(self._tokenizer.encode_chats, conversations, think=False)
+        fitting = [prompt for prompt in prompts if not self._overflow(len(prompt))]
+        odds = iter(await self._device.run(next_token_odds, self._model, fitting, self._tokenizer.choice_ids(choices)))
+        metrics.count_tokens(prompt=sum(map(len, fitting)), generated=0)
+        return [self._overflow(len(prompt)) or next(odds) for prompt in prompts]
 
     def sharing(self, leads: Sequence[Conversation]) -> AbstractAsyncContextManager[None]:
         # The token tree finds what is shared by itself.
         return nullcontext()
 
-    @torch.no_grad()
-    def _choose(self, conversations: Sequence[Conversation], choices: Sequence[str]) -> list[list[float]]:
-        prompts = [self._tokenizer.encode_chat(messages, think=False) for messages in conversations]
-        self._check_fits(max(map(len, prompts)))
-        tokens = self._tokenizer.choice_ids(choices)
-        probabilities = []
-        for part in split_by_budget(prompts, self._tokenizer.context + PREFILL_TOKENS):
-            tree = build_tree(prompts[part])
-            states = tree_states(self._model, tree, np.array([path[-1] for path in tree.paths]))
-            probabilities += self._model.get_output_embeddings()(states)[:, tokens].float().softmax(-1).tolist()
-        metrics.count_tokens(prompt=sum(map(len, prompts)), generated=0)
-        return probabilities
-
     @cached_property
     def _guides(self) -> Guides:
-        return Guides(self._tokenizer, self._model.config.vocab_size)
+        return Guides(self._tokenizer, self._model.config.get_text_config().vocab_size)
 
     def _guide(self, question: Question, prompt_ids: list[int]) -> Guide | None:
         return self._guides.start(question.form, prompt_ids, think=question.think) if question.form else None
@@ -95,9 +92,13 @@ class LocalEngine:
             read_weights(self._model, folder)
             self._decoder.version = version
 
+    def _overflow(self, tokens: int) -> ContextOverflowError | None:
+        context = self._tokenizer.context
+        return ContextOverflowError(f"{tokens} tokens do not fit a context of {context}") if tokens > context else None
+
     def _check_fits(self, tokens: int) -> None:
-        if tokens > self._tokenizer.context:
-            raise ContextOverflowError(f"{tokens} tokens do not fit the model's context of {self._tokenizer.context}")
+        if overflow := self._overflow(tokens):
+            raise overflow
 
     async def _generate(self, rows: list[Row]) -> None:
         results = {row: asyncio.get_running_loop().create_future() for row in rows}

@@ -2,7 +2,7 @@
 
 import asyncio
 import math
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any
@@ -12,12 +12,12 @@ import structlog
 from streamrl import metrics
 from streamrl.concurrency import all_of
 from streamrl.config import AdvisorConfig
-from streamrl.engines.base import ONE_TOKEN, Question
+from streamrl.engines.base import ONE_TOKEN, Odds, Question
 from streamrl.engines.remote.chat import ChatReply, chat, response_format
 from streamrl.engines.remote.replicas import Replicas
 from streamrl.engines.remote.server import RejectedError, Server
 from streamrl.engines.remote.token_server import TokenServer
-from streamrl.errors import BadReplyError, ContextOverflowError, RunFailedError
+from streamrl.errors import BadReplyError, ContextOverflowError
 from streamrl.prompts import Conversation, Turn
 
 API_TOP_LOGPROBS = 20
@@ -40,10 +40,8 @@ class ServerAdvisor:
         reply = await self._replicas.call(partial(self._chat, question))
         return reply.answer(opened=question.think and self._opens_thinking)
 
-    async def choose(self, conversations: Sequence[Conversation], choices: Sequence[str]) -> list[list[float]]:
-        prompts = await asyncio.to_thread(
-            lambda: [self._tokenizer.encode_chat(each, think=False) for each in conversations]
-        )
+    async def choose(self, conversations: Sequence[Conversation], choices: Sequence[str]) -> list[Odds]:
+        prompts = await asyncio.to_thread(self._tokenizer.encode_chats, conversations, think=False)
         tokens = self._tokenizer.choice_ids(choices)
 
         async def ask(prompt_ids: list[int], server: TokenServer) -> list[float]:
@@ -52,7 +50,7 @@ class ServerAdvisor:
             metrics.count_tokens(prompt=len(prompt_ids), generated=1)
             return _normalised([math.exp(logprob - max(logprobs)) for logprob in logprobs])
 
-        return await all_of(*(self._replicas.call(partial(ask, prompt_ids)) for prompt_ids in prompts))
+        return await all_of(*(_or_failure(self._replicas.call(partial(ask, prompt_ids))) for prompt_ids in prompts))
 
     @asynccontextmanager
     async def sharing(self, leads: Sequence[Conversation]) -> AsyncIterator[None]:
@@ -95,23 +93,17 @@ class ApiAdvisor:
         fields |= {"max_completion_tokens": sampling.max_tokens, **response_format(question.form)}
         return (await self._chat(question.messages, fields)).answer()
 
-    async def choose(self, conversations: Sequence[Conversation], choices: Sequence[str]) -> list[list[float]]:
+    async def choose(self, conversations: Sequence[Conversation], choices: Sequence[str]) -> list[Odds]:
         fields = {"max_completion_tokens": 1, "temperature": 1.0, "top_p": 1.0}
         fields |= {"logprobs": True, "top_logprobs": API_TOP_LOGPROBS}
 
         async def ask(messages: Conversation) -> list[float]:
-            try:
-                candidates = (await self._chat(messages, fields)).first_candidates
-            except RejectedError as error:
-                if "logprob" not in str(error):
-                    raise
-                candidates = []
-            if not candidates:
-                raise RunFailedError(f'{self._config.model} gives no log-probs there; set judge.kind = "reasoning"')
+            if not (candidates := (await self._chat(messages, fields)).first_candidates):
+                raise BadReplyError("the reply has no log-probs")
             masses = [sum(math.exp(c.logprob) for c in candidates if c.token.strip() == each) for each in choices]
             return _normalised(masses)
 
-        return await all_of(*map(ask, conversations))
+        return await all_of(*(_or_failure(ask(messages)) for messages in conversations))
 
     def sharing(self, leads: Sequence[Conversation]) -> AbstractAsyncContextManager[None]:
         # A hosted API caches as it sees fit, and would charge for the warming.
@@ -129,6 +121,13 @@ class ApiAdvisor:
                 if error.parameter not in self._refused:
                     log.warning("the API refuses a field, which is left out from now on", field=error.parameter)
                 self._refused.add(error.parameter)
+
+
+async def _or_failure(odds: Awaitable[list[float]]) -> Odds:
+    try:
+        return await odds
+    except (BadReplyError, ContextOverflowError) as error:
+        return error
 
 
 def _normalised(masses: list[float]) -> list[float]:

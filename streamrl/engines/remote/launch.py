@@ -34,24 +34,15 @@ class Launch:
         return self.settings.device.split(",")[self.replica] == "cpu"
 
 
-def server_urls(settings: ModelConfig) -> list[str]:
-    started = [f"http://127.0.0.1:{settings.port + replica}" for replica in range(settings.device.count(",") + 1)]
-    return [url.rstrip("/") for url in settings.urls] or started
-
-
 def launches(config: Config) -> list[Launch]:
     """The servers that no URL names. Roles with the same port share them."""
     found: dict[int, Launch] = {}
     for role in MODEL_ROLES:
         settings: ModelConfig = getattr(config, role)
         if settings.starts_servers:
-            for replica in range(len(server_urls(settings))):
+            for replica in range(len(settings.server_urls)):
                 found.setdefault(settings.port + replica, Launch(role, replica, settings))
     return list(found.values())
-
-
-def _same_servers(first: ModelConfig, second: ModelConfig) -> bool:
-    return first.engine == second.engine and server_urls(first) == server_urls(second)
 
 
 def server_program(config: Config, engine: str) -> Path:
@@ -61,7 +52,7 @@ def server_program(config: Config, engine: str) -> Path:
 def server_command(config: Config, launch: Launch, model: str, host: str) -> tuple[list[str], dict[str, str]]:
     """The arguments, and what to add to the environment. `model` is the name or folder to load."""
     settings, tokenizer = launch.settings, load_tokenizer(launch.settings.model)
-    sharers = [role for role in MODEL_ROLES if _same_servers(getattr(config, role), settings)]
+    sharers = [role for role in MODEL_ROLES if getattr(config, role).server_urls == settings.server_urls]
     context = str(min(max(context_needed(config, role) for role in sharers), tokenizer.context))
     command = [str(server_program(config, settings.engine))]
     # The servers' own internal sockets stay on loopback too.

@@ -17,14 +17,18 @@ from streamrl import metrics
 from streamrl.concurrency import all_of
 from streamrl.engines.base import Sampling
 from streamrl.engines.remote.replicas import Replicas
-from streamrl.engines.remote.server import RejectedError, ServerDownError
+from streamrl.engines.remote.server import RejectedError, ServerDownError, ServerFaultError
 from streamrl.engines.remote.token_server import TokenServer
 from streamrl.errors import RunFailedError
 from streamrl.messages import Rollout
 from streamrl.probes import Probe, ProbeError
 from streamrl.seeds import digest
 
-UPDATING = "updating"
+SETTLE_SECONDS = 2.0
+UPDATING = -1
+UNCLAIMED = "default"
+# A run whose id starts so gives way to any other.
+DOCTOR = "doctor."
 
 
 class Label(NamedTuple):
@@ -32,6 +36,7 @@ class Label(NamedTuple):
     lineage: str
     """The same for as long as the server has held nothing but this run's proven weights."""
     version: int
+    """UPDATING while weights are being loaded and probed."""
 
     def __str__(self) -> str:
         return f"{self.run_id}/{self.lineage}/{self.version}"
@@ -49,13 +54,16 @@ class ServerSampler:
         self._replicas = replicas
         self._run_id = run_id
         self._locks = locks
+        # A server that has once matched to fp32's precision is held to that.
+        self._exact: set[str] = set()
         self._turns = {server: asyncio.Lock() for server in replicas.servers}
-        self._version, self._folder = -1, Path()
+        self._version, self._folder = UPDATING, Path()
 
     async def sample(self, prompt_ids: list[int], sampling: Sampling, seeds: Sequence[int]) -> list[Rollout]:
         async def sample_on(server: TokenServer) -> list[Rollout]:
             before = await self._proven_label(server, self._version)
-            requests = (server.generate(prompt_ids, sampling, seed, str(before), before.version) for seed in seeds)
+            salt = digest(*before)
+            requests = (server.generate(prompt_ids, sampling, seed, salt, before.version) for seed in seeds)
             rollouts = await all_of(*requests)
             generated = sum(len(rollout.token_ids) for rollout in rollouts)
             metrics.count_tokens(prompt=len(prompt_ids) * len(seeds), generated=generated)
@@ -81,37 +89,56 @@ class ServerSampler:
         if (label := await self._own_label(server)) and label.version >= oldest:
             return label
         # Whoever gets the lock first updates the server, and the others find that done.
-        async with (
-            self._turns[server],
-            AsyncFileLock(self._locks / f"{digest(server.url)}.lock", run_in_executor=False),
-        ):
+        lock = AsyncFileLock(self._locks / f"{digest(server.url)}.lock", run_in_executor=False)
+        async with self._turns[server], lock:
             if (label := await self._own_label(server)) and label.version >= oldest:
                 return label
             version, folder = self._version, self._folder
-            await server.write_label(UPDATING)
-            await self._load(server, folder)
-            label = Label(self._run_id, label.lineage if label else secrets.token_hex(4), version)
+            claim = Label(self._run_id, secrets.token_hex(4), UPDATING)
+            await server.write_label(str(claim))
+            lineage = (label if label and label.version != UPDATING else claim).lineage
+            await self._load(server, folder, claim, lineage)
+            label = Label(self._run_id, lineage, version)
             await server.write_label(str(label))
             metrics.SERVER_VERSION.labels(server.url).set(version)
             return label
 
     async def _own_label(self, server: TokenServer) -> Label | None:
         label = Label.parse(await server.read_label())
-        return label if label and label.run_id == self._run_id else None
+        if not label or label.run_id == self._run_id:
+            return label
+        if label.run_id.startswith(DOCTOR):
+            return None
+        raise RunFailedError(
+            f"{server.url} holds the weights of the run {label.run_id}; restart it if that run is over"
+        )
 
-    async def _load(self, server: TokenServer, folder: Path) -> None:
-        probe = Probe.read(folder)
+    async def _load(self, server: TokenServer, folder: Path, claim: Label, lineage: str) -> None:
+        probe, problem = Probe.read(folder), None
         try:
             with metrics.UPDATE_SECONDS.time():
                 await server.load_weights(folder)
             observed = await server.prompt_logprobs(probe.token_ids, salt=secrets.token_hex(8))
-            conclusive = probe.check(observed, fp32=await server.runs_in_fp32())
-        except (ProbeError, RejectedError) as error:
+            conclusive = probe.check(observed, fp32=lineage in self._exact)
+            if probe.matches_in_fp32(observed):
+                self._exact.add(lineage)
+            metrics.PROBES.labels("passed" if conclusive else "indistinct").inc()
+        except (ProbeError, RejectedError, ServerFaultError) as error:
+            problem = error
+            # A server that is dying answers 500 too, and should be gone by the time that it is asked again.
+            await asyncio.sleep(SETTLE_SECONDS)
+        if await server.read_label() != str(claim):
+            raise ServerDownError(f"{server.url} restarted, or was changed by another, during an update")
+        if problem:
             metrics.PROBES.labels("failed").inc()
-            if await server.read_label() != UPDATING:
-                raise ServerDownError(f"{server.url} restarted during an update") from None
             raise RunFailedError(
-                f"{server.url} did not take up version {probe.version}: {error}. Start it with "
-                "`streamrl serve policy`, which unties a tied output head, and let it read run.dir at the same path"
-            ) from None
-        metrics.PROBES.labels("passed" if conclusive else "indistinct").inc()
+                f"{server.url} did not take up version {probe.version}: {problem}. "
+                "Start it with `streamrl serve policy`, which unties a tied output head, and let it read run.dir"
+            )
+
+
+async def release(server: TokenServer, run_id: str) -> None:
+    """Let another run use the server."""
+    with suppress(ServerDownError):
+        if (label := Label.parse(await server.read_label())) and label.run_id == run_id:
+            await server.write_label(UNCLAIMED)

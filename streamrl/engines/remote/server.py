@@ -47,7 +47,7 @@ class Server:
     def __init__(self, url: str, config: ModelConfig) -> None:
         self.url = url
         self.config = config
-        self._key = os.environ.get(config.api_key_env, "").strip()
+        self._key = os.environ.get(config.key_variable, "").strip()
         self._slots = asyncio.Semaphore(config.concurrency)
         self._quiet_until = 0.0
         # The semaphore is the limit, and servers close an idle connection after 5 s.
@@ -61,7 +61,8 @@ class Server:
             return self.decode(await self.request("POST", path, body, self.config.request_seconds), reply)
 
     async def get(self, path: str, reply: type[T]) -> T:
-        return self.decode(await self.request("GET", path), reply)
+        # Even a question about the server can queue behind a load of weights.
+        return self.decode(await self.request("GET", path, seconds=self.config.request_seconds), reply)
 
     async def request(
         self, method: str, path: str, body: object = None, seconds: float = QUICK_SECONDS, key: str | None = None
@@ -115,7 +116,7 @@ class Server:
         return ContextOverflowError(message) if _OVERFLOW.search(text) else RejectedError(message, error.get("param"))
 
     def key_variable(self, path: str) -> str:
-        return self.config.api_key_env
+        return self.config.key_variable
 
 
 def _error_fields(text: str) -> dict[str, Any]:

@@ -35,6 +35,9 @@ class _Generation(msgspec.Struct):
 
 
 class SglangServer(TokenServer):
+    # Its /health generates a token, which a server that was left paused never would.
+    health_path = "/model_info"
+
     async def generate(self, prompt_ids: list[int], sampling: Sampling, seed: int, salt: str, version: int) -> Rollout:
         reply = await self._generate(prompt_ids, sampling, self._seed("sampling_seed", seed), cache_salt=salt)
         logprobs = [entry[0] for entry in reply.meta_info.output_token_logprobs]
@@ -71,9 +74,6 @@ class SglangServer(TokenServer):
             await self._control("/update_weights_from_disk", model_path=str(folder), flush_cache=False)
         finally:
             await self._control("/continue_generation")
-
-    async def runs_in_fp32(self) -> bool:
-        return (await self.get("/server_info", dict[str, Any]))["dtype"] in ("float32", "float")
 
     def key_variable(self, path: str) -> str:
         return ADMIN_KEY if "weight" in path or path.endswith("_generation") else super().key_variable(path)

@@ -28,7 +28,7 @@ class TokenServer(Server, ABC):
     health_path = "/health"
 
     def __init__(self, url: str, config: ModelConfig) -> None:
-        super().__init__(url.removesuffix("/v1"), config)
+        super().__init__(url, config)
         self.tokenizer = load_tokenizer(config.model)
 
     async def card(self) -> ModelCard:
@@ -77,9 +77,6 @@ class TokenServer(Server, ABC):
     @abstractmethod
     async def load_weights(self, folder: Path) -> None:
         """Running requests pause, and then continue."""
-
-    @abstractmethod
-    async def runs_in_fp32(self) -> bool: ...
 
 
 def sampling_fields(sampling: Sampling) -> dict[str, Any]:

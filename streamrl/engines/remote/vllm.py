@@ -16,6 +16,7 @@ from streamrl.messages import KeptIds, Rollout
 
 # The most that a server gives by default.
 TOP_LOGPROBS = 20
+NO_CHANCE = -9999.0
 
 
 class _Logprobs(msgspec.Struct):
@@ -56,7 +57,11 @@ class VllmServer(TokenServer):
         return self.rollout(choice.token_ids, logprobs, choice.finish_reason, version, kept)
 
     async def prompt_logprobs(self, token_ids: list[int], salt: str) -> list[float]:
-        choice = await self._complete(token_ids, ONE_TOKEN, cache_salt=salt, prompt_logprobs=0)
+        only_best = msgspec.structs.replace(ONE_TOKEN, top_k=1)
+        choice = await self._complete(token_ids, only_best, cache_salt=salt, prompt_logprobs=0, logprobs=2)
+        # Processed log-probs give the runner-up no chance. Asking is less fragile than reading /server_info.
+        if choice.logprobs and min(choice.logprobs.top_logprobs[0].values()) <= NO_CHANCE:
+            raise RunFailedError(f"{self.url} reports processed log-probs; start it with --logprobs-mode raw_logprobs")
         return [
             each[token].logprob for token, each in zip(token_ids, choice.prompt_logprobs or [], strict=False) if each
         ]
@@ -87,12 +92,6 @@ class VllmServer(TokenServer):
             await self.request("POST", "/collective_rpc", reload, seconds)
         finally:
             await self.request("POST", "/resume")
-
-    async def runs_in_fp32(self) -> bool:
-        model = (await self.get("/server_info?config_format=json", dict[str, Any]))["vllm_config"]["model_config"]
-        if model["logprobs_mode"] != "raw_logprobs":
-            raise RunFailedError(f"{self.url} reports {model['logprobs_mode']}; use --logprobs-mode raw_logprobs")
-        return str(model["dtype"]).endswith("float32")
 
     async def _complete(self, prompt_ids: list[int], sampling: Sampling, **fields: Any) -> _Choice:
         body = sampling_fields(sampling) | {

@@ -1,0 +1,93 @@
+"""TRL's side of the CPU benchmarks: one step of GRPOTrainer, and a judge with one forward for each case."""
+
+import json
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
+
+from benchmarks import workload
+from streamrl.judges import DIGITS
+from streamrl.templating import load_templates
+from streamrl.tokenizer import load_tokenizer
+
+
+class PlainJudge:
+    """Our template and scale. A batch is a group's answers on one criterion, which leaves little padding."""
+
+    def __init__(self):
+        self.model = AutoModelForCausalLM.from_pretrained(workload.MODEL, dtype=torch.float32)
+        self.tokenizer, self.template = load_tokenizer(workload.MODEL), load_templates()["judge_logit"]
+        self.seconds = 0
+
+    @torch.no_grad()
+    def scores(self, prompt, answers):
+        started, columns = time.perf_counter(), []
+        for criterion in workload.CRITERIA:
+            cases = [self.template.fill(prompt=prompt, response=answer, criterion=criterion) for answer in answers]
+            rows = [torch.tensor(ids) for ids in self.tokenizer.encode_chats(cases, think=False)]
+            ids = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)
+            hidden = self.model.model(ids, use_cache=False).last_hidden_state[
+                range(len(rows)), [len(r) - 1 for r in rows]
+            ]
+            odds = self.model.lm_head(hidden)[:, self.tokenizer.choice_ids(DIGITS)].softmax(-1)
+            columns.append(odds @ torch.linspace(0, 100, 10))
+        self.seconds += time.perf_counter() - started
+        return torch.stack(columns, dim=1)
+
+
+class Stopwatch(TrainerCallback):
+    def on_train_begin(self, *_, **__):
+        self.started = time.perf_counter()
+
+    def on_step_end(self, *_, **__):
+        self.seconds = time.perf_counter() - self.started
+
+
+def step(prompts, max_tokens, judged, continuous):
+    from datasets import Dataset
+    from trl import GRPOConfig, GRPOTrainer
+
+    judge = PlainJudge() if judged else None
+
+    def reward(prompts, completions, **_):
+        answers = [completion[0]["content"].strip() for completion in completions]
+        if not judge:
+            return [sum(word in answer.lower() for word in workload.KEYWORDS) * 20.0 for answer in answers]
+        starts = range(0, len(answers), workload.GROUP_SIZE)
+        groups = [judge.scores(prompts[at][0]["content"], answers[at : at + workload.GROUP_SIZE]) for at in starts]
+        return torch.cat(groups).mean(1).tolist()
+
+    settings = GRPOConfig(
+        output_dir=tempfile.mkdtemp(),
+        model_init_kwargs={"dtype": torch.float32},
+        num_generations=workload.GROUP_SIZE,
+        per_device_train_batch_size=workload.GROUP_SIZE,
+        steps_per_generation=workload.PROMPTS,
+        max_steps=workload.PROMPTS,
+        max_completion_length=max_tokens,
+        learning_rate=workload.LEARNING_RATE,
+        beta=workload.KL,
+        use_transformers_continuous_batching=continuous,
+        # Its fastest on a CPU: no emulated bf16, no recomputation, no padding beyond the longest, a fused optimizer.
+        bf16=False,
+        gradient_checkpointing=False,
+        pad_to_multiple_of=None,
+        optim="adamw_torch_fused",
+        use_cpu=True,
+        save_strategy="no",
+        disable_tqdm=True,
+        report_to=[],
+        **workload.SAMPLING,
+    )
+    data = Dataset.from_list([{"prompt": [{"role": "user", "content": prompt}]} for prompt in prompts])
+    tokenizer, watch = AutoTokenizer.from_pretrained(workload.MODEL, padding_side="left"), Stopwatch()
+    GRPOTrainer(workload.MODEL, reward, settings, data, processing_class=tokenizer, callbacks=[watch]).train()
+    return {"seconds": watch.seconds, "judge_seconds": judge.seconds if judge else 0}
+
+
+if __name__ == "__main__":
+    Path(sys.argv[2]).write_text(json.dumps(step(**json.loads(sys.argv[1]))))
