@@ -30,7 +30,8 @@ def started(*words, **settings):
         yield process
     finally:
         process.kill()
-        process.communicate()
+        process.wait()
+        process.stdout.close()
 
 
 def ask_sqlite(run, statement):

@@ -28,7 +28,7 @@ log = structlog.get_logger()
 async def child(
     command: Sequence[str], environment: Mapping[str, str], output_file: Path
 ) -> AsyncIterator[asyncio.subprocess.Process]:
-    output_file.parent.mkdir(exist_ok=True)
+    output_file.parent.mkdir(parents=True, exist_ok=True)
     # On Linux the kernel ends the child even if this process is killed outright. SIGTERM lets a server stop its own.
     bind = partial(ctypes.CDLL(None).prctl, PR_SET_PDEATHSIG, signal.SIGTERM) if sys.platform == "linux" else None
     with output_file.open("ab") as output:
