@@ -1,9 +1,11 @@
 PYTHON ?= python3
 VENV ?= .venv
 ENGINES ?= .venv-engines
+FAULTS ?= 200
+SEED ?= 0
 BIN := $(VENV)/bin
 
-.PHONY: run test test-engines lint docs
+.PHONY: run test test-engines chaos lint docs
 
 ## The quick start. Pass settings as in: make run ARGS="--set run.seed=1 --set run.dir=runs/second"
 run: $(VENV)/.runtime
@@ -18,6 +20,11 @@ test-engines: $(VENV)/.development
 	scripts/install-servers.sh
 	scripts/install-cpu-engines.sh $(PYTHON) $(ENGINES)
 	ENGINES=$(ENGINES) $(BIN)/pytest -s tests/engines/test_real_servers.py $(ARGS)
+
+## Real processes on real NATS and PostgreSQL, under seeded faults. `make test` runs a short version.
+chaos: $(VENV)/.development
+	scripts/install-servers.sh
+	CHAOS_FAULTS=$(FAULTS) CHAOS_SEED=$(SEED) $(BIN)/pytest -s --timeout 3600 tests/test_chaos.py
 
 lint: $(VENV)/.development
 	$(BIN)/ruff check .

@@ -77,7 +77,7 @@ def measure(text, count, steps, folder, bus_url, store_url):
     """)
     config, tokenizer = load_config(str(folder / "run.toml")), load_tokenizer(str(model))
     corpus, ids = tokenizer.encode(text), [f"p{number}" for number in range(count)]
-    plan = Plan(config, ids)
+    plan = Plan(config, dict.fromkeys(ids, 1))
     timed = {prompt for step in range(1, steps + 1) for prompt in plan.prompts(step)}
     rubric = [{"criterion": f"Does the response meet requirement {number}?", "weight": 100} for number in range(7)]
 

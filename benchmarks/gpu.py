@@ -10,6 +10,7 @@ import json
 import random
 import tempfile
 import time
+from contextlib import suppress
 
 import torch
 from msgspec.structs import replace
@@ -49,8 +50,8 @@ class Bench:
         with self.device.torch:
             return AutoModelForCausalLM.from_config(config, dtype=dtype)
 
-    def trainer(self, **changes):
-        config = Config(train=TrainConfig(microbatch_tokens=128 if self.tiny else None))
+    def trainer(self, budget=None, **changes):
+        config = Config(train=TrainConfig(microbatch_tokens=budget or (128 if self.tiny else None)))
         # As with rollouts from a server, the start-of-step pass is never skipped.
         config = replace(config, policy=replace(config.policy, engine="vllm"))
         return Trainer(
@@ -88,9 +89,15 @@ class Bench:
             "peak_gb": 0 if self.tiny else torch.cuda.max_memory_allocated() / 1e9,
         }
 
-    def parity(self):
+    def parity_when_recomputing(self):
+        return self.parity(budget=2 if self.tiny else 100)
+
+    def parity(self, budget=None):
         """The whole fast path, against the stock model in fp32 on one sequence at a time."""
-        trainer, stock = self.trainer(num_hidden_layers=4), self.model(POLICY, torch.float32, num_hidden_layers=4)
+        trainer, stock = (
+            self.trainer(budget, num_hidden_layers=4),
+            self.model(POLICY, torch.float32, num_hidden_layers=4),
+        )
         [scored] = self.long_tailed(1)
         [minibatch] = trainer.minibatches([scored])
         actual = torch.cat([trainer.frozen_scores(part).logprobs for part in minibatch.parts])
@@ -104,7 +111,7 @@ class Bench:
             weights = (logprobs.detach() + 12).exp().clamp(max=2)
             (-(weights * logprobs).sum() * advantage / minibatch.tokens).backward()
             expected.append(logprobs.detach())
-        gap = (actual.sort().values - torch.cat(expected).sort().values).abs().mean().item()
+        gap = (actual - torch.cat(expected)).abs().mean().item()
         ours, theirs = (torch.cat([p.grad.flatten() for p in each.parameters()]) for each in (trainer.model, stock))
         error = ((ours - theirs).norm() / theirs.norm()).item()
         limit = 1e-4 if self.tiny else 0.1
@@ -120,7 +127,11 @@ class Bench:
         result |= {"tokens": tokens, "share_of_peak_without_attention": flops / result["seconds"] / PEAK_FLOPS}
         result |= {"new_graphs": torch._dynamo.utils.counters["stats"]["unique_graphs"] - graphs}
         largest = self.timed(lambda: trainer.step(3, [self.group(8192, [4096] * 8) for _ in range(2)]))
-        return result | {"warm_up_seconds": warm_up["seconds"], "largest_groups": largest}
+        return result | {
+            "ok": not result["new_graphs"],
+            "warm_up_seconds": warm_up["seconds"],
+            "largest_groups": largest,
+        }
 
     def judge(self):
         model = prepare_model(self.model(JUDGE, self.device.dtype), self.device)
@@ -143,6 +154,15 @@ class Bench:
         }
 
     def trl(self):
+        """The faster of two settings."""
+        results = []
+        for batch, recompute in ((2, False), (4, True))[self.tiny :]:
+            with suppress(torch.OutOfMemoryError):
+                results.append(self.trl_step(batch, recompute) | {"batch": batch, "gradient_checkpointing": recompute})
+            gc.collect()
+        return min(results, key=lambda result: result.get("seconds", 0), default={"skipped": "out of memory"})
+
+    def trl_step(self, batch, recompute):
         """GRPOTrainer on the learner's batch, with rollouts and rewards that take no time."""
         if not importlib.util.find_spec("trl"):
             return {"skipped": "TRL is not installed"}
@@ -171,9 +191,10 @@ class Bench:
             settings = GRPOConfig(
                 output_dir=folder,
                 model_init_kwargs={"dtype": torch.float32},
-                per_device_train_batch_size=4,
-                gradient_accumulation_steps=16,
-                steps_per_generation=64,
+                per_device_train_batch_size=batch,
+                gradient_checkpointing=recompute,
+                gradient_accumulation_steps=64 // batch,
+                steps_per_generation=256 // batch,
                 max_steps=4,
                 max_completion_length=4096,
                 beta=0.001,
@@ -195,7 +216,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tiny", action="store_true")
     bench, failed = Bench(parser.parse_args().tiny), False
-    for name in ("parity", "learner", "judge", "trl"):
+    for name in ("parity", "parity_when_recomputing", "learner", "judge", "trl"):
         result = getattr(bench, name)()
         failed |= result.get("ok") is False
         print(json.dumps({name: result}), flush=True)

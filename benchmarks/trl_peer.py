@@ -51,9 +51,10 @@ def step(prompts, max_tokens, judged, continuous):
     from datasets import Dataset
     from trl import GRPOConfig, GRPOTrainer
 
-    judge = PlainJudge() if judged else None
+    judge, sampled = PlainJudge() if judged else None, []
 
-    def reward(prompts, completions, **_):
+    def reward(prompts, completions, completion_ids, **_):
+        sampled.append(sum(map(len, completion_ids)))
         answers = [completion[0]["content"].strip() for completion in completions]
         if not judge:
             return [sum(word in answer.lower() for word in workload.KEYWORDS) * 20.0 for answer in answers]
@@ -86,7 +87,7 @@ def step(prompts, max_tokens, judged, continuous):
     data = Dataset.from_list([{"prompt": [{"role": "user", "content": prompt}]} for prompt in prompts])
     tokenizer, watch = AutoTokenizer.from_pretrained(workload.MODEL, padding_side="left"), Stopwatch()
     GRPOTrainer(workload.MODEL, reward, settings, data, processing_class=tokenizer, callbacks=[watch]).train()
-    return {"seconds": watch.seconds, "judge_seconds": judge.seconds if judge else 0}
+    return {"seconds": watch.seconds, "tokens": sum(sampled), "judge_seconds": judge.seconds if judge else 0}
 
 
 if __name__ == "__main__":

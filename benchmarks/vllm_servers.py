@@ -51,12 +51,11 @@ async def rollouts(config, engines, corpus, folder):
     print(f"pause for a weight update: {REGISTRY.get_sample_value('streamrl_weight_update_seconds_sum'):.1f} s")
 
     sampling = Sampling(RESPONSE_TOKENS, **workload.SAMPLING)
-    prompts = [
-        corpus[at : at + PROMPT_TOKENS] for at in random.Random(0).sample(range(len(corpus) - 99), SEQUENCES // 8)
-    ]
+    # Distinct prompts, as in the server's benchmark, although a real group shares its own.
+    prompts = [corpus[at : at + PROMPT_TOKENS] for at in random.Random(0).sample(range(len(corpus) - 99), SEQUENCES)]
     await sampler.sample(prompts[0], Sampling(4, **workload.SAMPLING), range(2))
     started = time.perf_counter()
-    groups = await asyncio.gather(*(sampler.sample(prompt, sampling, range(8)) for prompt in prompts))
+    groups = await asyncio.gather(*(sampler.sample(prompt, sampling, [seed]) for seed, prompt in enumerate(prompts)))
     ours = sum(len(rollout.token_ids) for group in groups for rollout in group) / (time.perf_counter() - started)
 
     command = [server_program(config, "vllm"), "bench", "serve", "--base-url", config.policy.server_urls[0]]

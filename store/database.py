@@ -11,15 +11,16 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 import msgspec
 import sqlalchemy as sql
 from sqlalchemy.exc import ArgumentError, DBAPIError, OperationalError
-from tenacity import Retrying, retry_if_exception_type, stop_after_delay, wait_exponential
+from tenacity import Retrying, retry_if_exception, stop_after_delay, wait_exponential
 
-from streamrl.errors import FatalError, first_line
+from streamrl.errors import FatalError, TryAgainError, first_line
 from streamrl.store.schema import REVISION
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 OUTAGE_SECONDS = 120
+FROZEN_SECONDS = 20
 MIGRATION_LOCK = 0x73_74_72_6C
 
 
@@ -55,6 +56,11 @@ class Transaction:
         if rows:
             self.connection.execute(table.insert(), [{"run_id": self.run_id, **row} for row in rows])
 
+    def take_long(self) -> None:
+        """For a transaction that works in Python between its statements, and is not frozen."""
+        if self.connection.dialect.name == "postgresql":
+            self.connection.exec_driver_sql("SET LOCAL idle_in_transaction_session_timeout = 0")
+
     def update(self, table: sql.Table, values: dict[str, Any], *conditions: Any, **equal: Any) -> int:
         statement = table.update().where(*self.matching(table, **equal), *conditions).values(values)
         return self.connection.execute(statement).rowcount
@@ -71,20 +77,20 @@ class Store:
         self._write_turn: AbstractContextManager[object] = threading.Lock() if self._sqlite else nullcontext()
 
     async def read(self, query: Callable[Concatenate[Transaction, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
-        return await asyncio.to_thread(self._run, False, lambda tx: query(tx, *args, **kwargs))
+        return await asyncio.to_thread(self.run, lambda tx: query(tx, *args, **kwargs))
 
     async def write(self, query: Callable[Concatenate[Transaction, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
-        return await asyncio.to_thread(self._run, True, lambda tx: query(tx, *args, **kwargs))
+        return await asyncio.to_thread(self.run, lambda tx: query(tx, *args, **kwargs), write=True)
 
     @contextmanager
     def transaction(self, *, write: bool = False) -> Iterator[Transaction]:
         with self._write_turn if write else nullcontext(), _begin(self.engine, write) as connection:
             yield Transaction(connection, self.run_id)
 
-    def _run(self, write: bool, query: Callable[[Transaction], T]) -> T:
+    def run(self, query: Callable[[Transaction], T], *, write: bool = False) -> T:
         # Every write is idempotent, so one whose commit was never confirmed can be repeated.
         for attempt in Retrying(
-            retry=retry_if_exception_type(OperationalError),
+            retry=retry_if_exception(_is_outage),
             stop=stop_after_delay(0 if self._sqlite else OUTAGE_SECONDS),
             wait=wait_exponential(0.1, max=2),
             reraise=True,
@@ -92,6 +98,10 @@ class Store:
             with attempt, self.transaction(write=write) as tx:
                 result = query(tx)
         return result
+
+
+def _is_outage(error: BaseException) -> bool:
+    return isinstance(error, OperationalError) or (isinstance(error, DBAPIError) and error.connection_invalidated)
 
 
 def open_database(url: str, default: Path) -> sql.Engine:
@@ -110,7 +120,8 @@ def open_database(url: str, default: Path) -> sql.Engine:
         _migrate(engine)
     except DBAPIError as error:
         cause = first_line(error.orig or error)
-        raise FatalError(f"cannot open the store {public_url(engine)} ({cause}); check it, and store.url") from None
+        kind = FatalError if backend == "sqlite" else TryAgainError
+        raise kind(f"cannot open the store {public_url(engine)} ({cause}); check it, and store.url") from None
     return engine
 
 
@@ -125,7 +136,15 @@ def _json(value: Any) -> str:
 
 def _postgres_engine(address: sql.URL) -> sql.Engine:
     address = address.set(drivername="postgresql+psycopg")
-    return sql.create_engine(address, json_serializer=_json, connect_args={"connect_timeout": 5})
+    engine = sql.create_engine(address, json_serializer=_json, connect_args={"connect_timeout": 5})
+
+    @sql.event.listens_for(engine, "connect")
+    def configure(connection: Any, _: Any) -> None:
+        # A frozen worker must not keep its row locks from the one that replaces it.
+        connection.execute(f"SET idle_in_transaction_session_timeout = '{FROZEN_SECONDS}s'")
+        connection.commit()
+
+    return engine
 
 
 def _sqlite_engine(address: sql.URL) -> sql.Engine:

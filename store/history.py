@@ -16,10 +16,12 @@ from streamrl.tutoring import Examination
 IDS_A_QUERY = 10_000
 
 
-def add_prompts(tx: Transaction, split: Split, added: Sequence[Prompt]) -> None:
+def add_prompts(tx: Transaction, split: Split, added: Sequence[Prompt], first_epoch: int = 1) -> None:
+    tx.take_long()
+    common = {"split": split, "first_epoch": first_epoch}
     rows = [
-        {"prompt_id": prompt.id, "split": split, "position": position, "messages": prompt.messages}
-        for position, prompt in enumerate(added)
+        {"prompt_id": prompt.id, "position": position, "messages": prompt.messages, **common}
+        for position, prompt in enumerate(added, prompt_count(tx, split))
     ]
     tx.insert(prompts, rows)
     seeds = [Revision(prompt.id, 0, prompt.messages, prompt.rubric) for prompt in added if prompt.rubric]
@@ -28,6 +30,32 @@ def add_prompts(tx: Transaction, split: Split, added: Sequence[Prompt]) -> None:
 
 def prompt_ids(tx: Transaction, split: Split) -> list[str]:
     return tx.values(tx.select(prompts, "prompt_id", split=split).order_by(prompts.c.position))
+
+
+def prompt_count(tx: Transaction, split: Split) -> int:
+    count: int = tx.value(tx.select(prompts, func.coalesce(func.max(prompts.c.position) + 1, 0), split=split))
+    return count
+
+
+def first_epochs(tx: Transaction) -> dict[str, int]:
+    return tx.pairs(tx.select(prompts, "prompt_id", "first_epoch", split="train").order_by(prompts.c.position))
+
+
+def as_of(tx: Transaction, split: Split, step: int) -> list[Prompt]:
+    """Each prompt as the given step left it."""
+    tx.take_long()
+    seeds = tx.pairs(tx.select(prompts, "prompt_id", "messages", split=split).order_by(prompts.c.position))
+    found = {name: {"id": name, "messages": messages, "rubric": None} for name, messages in seeds.items()}
+    query = tx.select(prompt_revisions, "prompt_id", "messages", "rubric").where(prompt_revisions.c.step <= step)
+    for row in tx.rows(query.order_by(prompt_revisions.c.revision)):
+        if row["prompt_id"] in found:
+            found[row["prompt_id"]] |= row
+    return msgspec.convert(list(found.values()), list[Prompt])
+
+
+def base_criteria(tx: Transaction, prompt_id: str) -> int:
+    """How many criteria the seed has. They come first in every revision."""
+    return len(tx.value(tx.select(prompt_revisions, "rubric", prompt_id=prompt_id, revision=0)))
 
 
 def seed_messages(tx: Transaction, prompt_id: str) -> Conversation:

@@ -10,7 +10,7 @@ from streamrl.messages import ROUTES, SETTLED, Job, Purpose, Stage
 from streamrl.store import history
 from streamrl.store.database import Transaction
 from streamrl.store.runs import Lease, check_lease
-from streamrl.store.schema import jobs, responses, token_payloads, verdicts
+from streamrl.store.schema import jobs, responses, seconds_since, token_payloads, verdicts
 from streamrl.tutoring import Examination, Outcome
 
 ACTIVE = [stage for stage in Stage if stage not in SETTLED]
@@ -48,6 +48,17 @@ def outstanding(tx: Transaction) -> list[tuple[Job, Stage]]:
 def waiting(tx: Transaction) -> dict[Stage, int]:
     counts = tx.pairs(tx.select(jobs, "stage", func.count()).where(jobs.c.stage.in_(ACTIVE)).group_by("stage"))
     return {stage: counts.get(stage, 0) for stage in ACTIVE}
+
+
+def oldest_waits(tx: Transaction) -> dict[Stage, float]:
+    """For each stage with jobs, the seconds that its oldest has been there."""
+    query = tx.select(jobs, "stage", func.min(jobs.c.updated_at)).where(jobs.c.stage.in_(ACTIVE)).group_by("stage")
+    return {Stage(stage): seconds_since(moment) for stage, moment in tx.pairs(query).items()}
+
+
+def last_step(tx: Transaction) -> int:
+    """The furthest step for which a job has been issued."""
+    return tx.value(tx.select(jobs, func.max(jobs.c.step))) or 0
 
 
 def blocking_stage(tx: Transaction) -> Stage | None:

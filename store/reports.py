@@ -6,9 +6,18 @@ import msgspec
 from sqlalchemy import func
 
 from streamrl.messages import Purpose, Stage
+from streamrl.plan import NO_END
 from streamrl.store import jobs, runs, schema, training
 from streamrl.store.database import Transaction
-from streamrl.store.schema import heldout_rewards, prompt_lineage, prompt_revisions, responses, steps, tutor_rounds
+from streamrl.store.schema import (
+    heldout_rewards,
+    prompt_lineage,
+    prompt_revisions,
+    responses,
+    steps,
+    tutor_examinations,
+    tutor_rounds,
+)
 
 Row = dict[str, Any]
 
@@ -16,7 +25,7 @@ PACE_STEPS = 10
 
 
 class Ledger(msgspec.Struct, frozen=True):
-    """Counts of (epoch, prompt)."""
+    """Counts of (epoch, prompt). In a run without an end, only those issued so far are planned."""
 
     planned: int
     trained: int
@@ -33,7 +42,8 @@ class Progress(msgspec.Struct, frozen=True):
     state: runs.State
     reason: str | None
     step: int
-    planned_steps: int
+    planned_steps: int | None
+    """None for a run without an end."""
     seconds_left: float | None
     waiting: dict[Stage, int]
     blocking_stage: Stage | None
@@ -46,13 +56,14 @@ def progress(tx: Transaction) -> Progress:
     step = last["step"] if last else 0
     pace = tx.value(tx.select(steps, func.avg(steps.c.seconds)).where(steps.c.step > step - PACE_STEPS))
     latest_round = tx.value(tx.select(schema.examinations, func.max(schema.examinations.c.round)))
+    ends = record.planned_steps < NO_END
     return Progress(
         run_id=tx.run_id,
         state=record.state,
         reason=record.reason,
         step=step,
-        planned_steps=record.planned_steps,
-        seconds_left=pace and pace * max(record.planned_steps - step, 0),
+        planned_steps=record.planned_steps if ends else None,
+        seconds_left=pace * max(record.planned_steps - step, 0) if pace and ends else None,
         waiting=jobs.waiting(tx),
         blocking_stage=jobs.blocking_stage(tx) if training.published(tx, 1) else Stage.LEARNER,
         last_step=last,
@@ -72,7 +83,7 @@ def ledger(tx: Transaction) -> Ledger:
     batches = schema.batches
     in_batches = tx.value(tx.select(batches, func.sum(batches.c.planned)).where(batches.c.step <= version)) or 0
     balanced = trained == in_steps and trained + tx.value(dropping.where(table.c.step <= version)) == in_batches
-    planned = record.planned_groups
+    planned = record.planned_groups if record.planned_steps < NO_END else trained + dropped + in_flight
     return Ledger(planned, trained, dropped, in_flight, max(planned - trained - dropped - in_flight, 0), balanced)
 
 
@@ -105,7 +116,36 @@ def heldout_sample(tx: Transaction, version: int) -> Row | None:
 
 
 def lineage(tx: Transaction, prompt_id: str) -> list[Row]:
-    return tx.rows(tx.select(prompt_lineage, prompt_id=prompt_id).order_by(prompt_lineage.c.revision))
+    """Each revision, with the examination that made it."""
+    query = tx.select(
+        tutor_examinations, "revision", "reasoning", "response_a", "response_b", prompt_id=prompt_id, outcome="modified"
+    )
+    origins = {row.pop("revision") + 1: row for row in tx.rows(query)}
+    rows = tx.rows(tx.select(prompt_lineage, prompt_id=prompt_id).order_by(prompt_lineage.c.revision))
+    return [row | {"examination": origins.get(row["revision"])} for row in rows]
+
+
+def group(tx: Transaction, prompt_id: str, step: int | None) -> Row | None:
+    """A prompt's group at `step`, or its latest judged one, with each response's verdicts."""
+    table = schema.jobs
+    query = tx.select(table, "job_key", "step", "revision", "policy_version", "stage", "reason", prompt_id=prompt_id)
+    query = query.where(table.c.purpose.in_([Purpose.TRAIN, Purpose.EVALUATE]), table.c.revision.is_not(None))
+    query = query.where(table.c.reward_mean.is_not(None) if step is None else table.c.step == step)
+    if not (found := tx.rows(query.order_by(table.c.step.desc()).limit(1))):
+        return None
+    key, verdicts = found[0]["job_key"], schema.verdicts
+    rows = tx.rows(tx.select(responses, "response", "answer", "reward", "truncated", job_key=key).order_by("response"))
+    judged = tx.select(verdicts, "criterion", "weight", "score", "reason", "failure", job_key=key).order_by(
+        verdicts.c.position
+    )
+    return found[0] | {
+        "prompt_text": tx.value(
+            tx.select(prompt_revisions, "prompt_text", prompt_id=prompt_id, revision=found[0]["revision"])
+        ),
+        "responses": [
+            row | {"verdicts": tx.rows(judged.where(verdicts.c.response == row["response"]))} for row in rows
+        ],
+    }
 
 
 def deepest_prompts(tx: Transaction, limit: int) -> list[Row]:

@@ -49,7 +49,9 @@ def save_verdicts(tx: Transaction, job: Job, rubric: Rubric, verdicts: Sequence[
     )
     if worked and sum(each is not None for each in rewards) >= needed:
         mean, std = mean_and_std(rewards)
-        won = jobs.advance(tx, job, Stage.JUDGE, reward_mean=mean, reward_std=std)
+        scored = [row for row, each in zip(verdicts, rewards, strict=True) if each is not None]
+        parts = _base_and_constraints(rubric, scored, history.base_criteria(tx, job.prompt_id))
+        won = jobs.advance(tx, job, Stage.JUDGE, reward_mean=mean, reward_std=std, **parts)
     else:
         failure = next(verdict.failure for row in verdicts for verdict in row if verdict.failure)
         won = jobs.drop(tx, job, Stage.JUDGE, f"too few responses could be judged: {failure}")
@@ -64,6 +66,14 @@ def save_verdicts(tx: Transaction, job: Job, rubric: Rubric, verdicts: Sequence[
     tx.insert(schema.verdicts, rows)
     update = responses.update().where(*tx.matching(responses, job_key=job.key, response=bindparam("number")))
     tx.connection.execute(update, [{"number": number, "reward": each} for number, each in enumerate(rewards)])
+
+
+def _base_and_constraints(rubric: Rubric, verdicts: Sequence[Sequence[Verdict]], base: int) -> dict[str, float]:
+    mean, std = mean_and_std([reward(rubric[:base], row[:base]) for row in verdicts])
+    parts = {"base_reward_mean": mean, "base_reward_std": std}
+    if rubric[base:]:
+        parts["constraint_reward_mean"] = mean_and_std([reward(rubric[base:], row[base:]) for row in verdicts])[0]
+    return parts
 
 
 def save_examination(tx: Transaction, job: Job, examination: Examination, pair: Sequence[str]) -> None:

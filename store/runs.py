@@ -6,8 +6,11 @@ from typing import Any
 import msgspec
 from sqlalchemy import func
 
+from streamrl.config import Config
+from streamrl.config_files import shareable
 from streamrl.errors import FatalError
 from streamrl.messages import Role
+from streamrl.plan import Plan
 from streamrl.store.database import Transaction
 from streamrl.store.schema import leases, runs, setting_changes
 
@@ -20,6 +23,8 @@ class State(StrEnum):
 
 class RunRecord(msgspec.Struct, frozen=True):
     settings: dict[str, Any]
+    config: dict[str, Any]
+    """As of the last start, without secrets."""
     planned_steps: int
     planned_groups: int
     state: State
@@ -42,16 +47,34 @@ def get(tx: Transaction) -> RunRecord:
     raise FatalError(f"the store does not hold the run {tx.run_id}")
 
 
+def terms(tx: Transaction) -> object:
+    """What all workers must agree on."""
+    record = get(tx)
+    return record.settings, record.config["train.epochs"], record.config["train.max_steps"]
+
+
 def register(tx: Transaction, settings: dict[str, Any]) -> None:
-    tx.insert(runs, [{"settings": settings, "planned_steps": 0, "planned_groups": 0, "state": State.RUNNING}])
+    tx.insert(
+        runs, [{"settings": settings, "config": {}, "planned_steps": 0, "planned_groups": 0, "state": State.RUNNING}]
+    )
     tx.insert(leases, [{"role": role, "number": 0} for role in (Role.SCHEDULER, Role.LEARNER)])
 
 
-def resume(tx: Transaction, steps: int, groups: int) -> None:
+def resume(tx: Transaction, config: Config, plan: Plan) -> None:
     """A finished run stays finished, unless its plan has grown."""
     record = get(tx)
-    if record.state is not State.FINISHED or steps > record.planned_steps:
-        tx.update(runs, {"planned_steps": steps, "planned_groups": groups, "state": State.RUNNING, "reason": None})
+    if record.state is not State.FINISHED or plan.steps > record.planned_steps:
+        tx.update(runs, {"config": shareable(config), "state": State.RUNNING, "reason": None})
+        set_plan(tx, plan)
+
+
+def set_plan(tx: Transaction, plan: Plan) -> None:
+    tx.update(runs, {"planned_steps": plan.steps, "planned_groups": plan.groups})
+
+
+def hold_still(tx: Transaction) -> None:
+    """Until this transaction ends, no job is issued and no step is committed."""
+    tx.values(tx.select(leases, "number").order_by(leases.c.role).with_for_update())
 
 
 def change_settings(tx: Transaction, changed: dict[str, Any], after_step: int) -> None:

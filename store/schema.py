@@ -5,6 +5,7 @@ from typing import Any
 
 from sqlalchemy import (
     JSON,
+    BigInteger,
     Boolean,
     Column,
     DateTime,
@@ -39,8 +40,13 @@ class Prose(TypeDecorator[str]):
 metadata = MetaData()
 
 
-def _now() -> datetime:
+def now() -> datetime:
     return datetime.now(UTC)
+
+
+def seconds_since(moment: datetime) -> float:
+    # SQLite forgets the time zone, which is always UTC.
+    return (now() - moment.replace(tzinfo=moment.tzinfo or UTC)).total_seconds()
 
 
 def _run_table(name: str, *items: Any) -> Table:
@@ -56,7 +62,7 @@ def _required(name: str, kind: Any) -> Column[Any]:
 
 
 def _created_at() -> Column[datetime]:
-    return Column("created_at", DateTime(timezone=True), nullable=False, default=_now)
+    return Column("created_at", DateTime(timezone=True), nullable=False, default=now)
 
 
 def _of_job() -> tuple[Any, ...]:
@@ -72,9 +78,10 @@ runs = Table(
     metadata,
     _key("run_id", Text),
     _required("settings", JSON),
+    _required("config", JSON),
     Column("start_digest", Text),
     _required("planned_steps", Integer),
-    _required("planned_groups", Integer),
+    _required("planned_groups", BigInteger),
     _required("state", Text),
     Column("reason", Prose),
     _created_at(),
@@ -97,6 +104,7 @@ prompts = _run_table(
     _key("prompt_id", Text),
     _required("split", Text),
     _required("position", Integer),
+    _required("first_epoch", Integer),
     _required("messages", JSON),
     UniqueConstraint("run_id", "split", "position", name="prompts_in_order"),
 )
@@ -133,7 +141,8 @@ jobs = _run_table(
     Column("policy_version", Integer),
     Column("reward_mean", Double),
     Column("reward_std", Double),
-    Column("updated_at", DateTime(timezone=True), nullable=False, default=_now, onupdate=_now),
+    *(Column(name, Double) for name in ("base_reward_mean", "base_reward_std", "constraint_reward_mean")),
+    Column("updated_at", DateTime(timezone=True), nullable=False, default=now, onupdate=now),
     _of_prompt(),
     UniqueConstraint("run_id", "prompt_id", "purpose", "epoch", name="jobs_once_an_epoch"),
     Index("jobs_by_stage", "run_id", "stage", "purpose", "step"),
@@ -193,13 +202,23 @@ steps = _run_table(
         Column(name, Double)
         for name in ("reward_mean", "reward_variance", "flat_fraction", "truncated_fraction", "lag")
     ),
+    *(Column(name, Double) for name in ("base_reward", "constraint_reward", "constraint_depth")),
     *(_required(name, Integer) for name in ("tokens", "updates", "skipped_updates")),
     *(_required(name, Double) for name in ("learning_rate", "loss", "kl", "entropy", "clip_fraction", "grad_norm")),
     *(_required(name, Double) for name in ("sampler_mismatch", "seconds", "idle_seconds")),
     _created_at(),
 )
 
-versions = _run_table("versions", _key("version", Integer), _required("folder", Text))
+versions = _run_table("versions", _key("version", Integer), _required("folder", Text), Column("snapshot", Text))
+
+heartbeats = _run_table(
+    "heartbeats",
+    _key("process", Text),
+    _required("roles", JSON),
+    _required("metrics_url", Text),
+    _required("engines", JSON),
+    _required("seen_at", DateTime(timezone=True)),
+)
 
 checkpoints = _run_table("checkpoints", _key("step", Integer), _required("folder", Text), _created_at())
 
@@ -214,4 +233,7 @@ prompt_lineage = _view(
     rubric=JSON,
 )
 tutor_rounds = _view("tutor_rounds", "round step examined modified declined refused failed modification_rate")
+tutor_examinations = _view(
+    "tutor_examinations", "prompt_id revision round step outcome reasoning constraint_text reason response_a response_b"
+)
 heldout_rewards = _view("heldout_rewards", "version prompts scored reward_mean")

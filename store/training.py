@@ -5,9 +5,9 @@ from statistics import fmean
 from typing import Any
 
 import msgspec
-from sqlalchemy import func
+from sqlalchemy import Double, cast, func
 
-from streamrl.messages import ScoredGroup, Stage, UpdateStats, Weights
+from streamrl.messages import Purpose, ScoredGroup, Stage, UpdateStats, Weights
 from streamrl.rewards import mean_and_std
 from streamrl.store import results
 from streamrl.store.database import Transaction
@@ -24,6 +24,15 @@ def published(tx: Transaction, count: int) -> list[Weights]:
     """The latest versions, newest first."""
     query = tx.select(versions).order_by(versions.c.version.desc()).limit(count)
     return msgspec.convert(tx.rows(query), list[Weights])
+
+
+def kept_weights(tx: Transaction, latest: int, snapshots: int) -> list[Weights]:
+    """The kinds of snapshot are counted apart, so that frequent ones never push out an epoch's."""
+    kept = published(tx, latest)
+    for kind in ("epoch", "interval"):
+        query = tx.select(versions, snapshot=kind).order_by(versions.c.version.desc()).limit(snapshots)
+        kept += msgspec.convert(tx.rows(query), list[Weights])
+    return kept
 
 
 def commit_start(tx: Transaction, lease: Lease, folder: str) -> None:
@@ -67,6 +76,7 @@ class StepResult(msgspec.Struct, frozen=True):
     stats: UpdateStats
     seconds: float
     idle_seconds: float
+    snapshot: str | None
 
 
 def commit_step(tx: Transaction, lease: Lease, result: StepResult, weights_folder: str) -> None:
@@ -74,9 +84,16 @@ def commit_step(tx: Transaction, lease: Lease, result: StepResult, weights_folde
     if version(tx) >= result.step:
         return
     tx.update(jobs, {"stage": Stage.DONE}, step=result.step, stage=Stage.LEARNER)
-    tx.insert(versions, [{"version": result.step, "folder": weights_folder}])
+    tx.insert(versions, [{"version": result.step, "folder": weights_folder, "snapshot": result.snapshot}])
     row: dict[str, Any] = {"step": result.step, "epoch": result.epoch}
     row |= {"trained_groups": len(result.groups), "seconds": result.seconds, "idle_seconds": result.idle_seconds}
+    parts = {
+        "base_reward": "base_reward_mean",
+        "constraint_reward": "constraint_reward_mean",
+        "constraint_depth": "revision",
+    }
+    means = [cast(func.avg(jobs.c[column]), Double).label(name) for name, column in parts.items()]
+    row |= tx.rows(tx.select(jobs, *means, step=result.step, purpose=Purpose.TRAIN, stage=Stage.DONE))[0]
     tx.insert(steps, [row | msgspec.structs.asdict(result.stats) | _describe(result.step, result.groups)])
 
 

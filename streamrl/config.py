@@ -36,6 +36,7 @@ class RunConfig(Section, frozen=True):
     ] = False
     job_seconds: Annotated[PositiveAmount, doc("The deadline for a job, from when those ahead of it are done.")] = 3600
     job_attempts: Annotated[Positive, doc("Failed attempts before a job is dropped. A crash is not one.")] = 3
+    drain_seconds: Annotated[Amount, doc("How long `worker` may take, on SIGTERM, to finish what it holds.")] = 60
     stall_seconds: Annotated[PositiveAmount, doc("The run stops after this long without progress.")] = 7200
 
 
@@ -124,7 +125,7 @@ class SamplingConfig(Section, frozen=True):
 
 
 class TrainConfig(Section, frozen=True):
-    epochs: Annotated[Positive, doc("Passes over the prompts. Raise it to continue a finished run.")] = 3
+    epochs: Annotated[Natural, doc("Passes over the prompts; 0 for no end. Raise it to continue a finished run.")] = 3
     max_steps: Annotated[Positive | None, doc("Stop after this many steps.")] = None
     batch_prompts: Annotated[Positive, doc("Prompts in a step.", fixed=True)] = 32
     minibatch_prompts: Annotated[Positive, doc("Prompts in an optimizer update.", fixed=True)] = 8
@@ -148,10 +149,12 @@ class TrainConfig(Section, frozen=True):
         "auto"
     )
     microbatch_tokens: Annotated[
-        Positive | None, doc("Tokens in a pass; changes memory, not results. Default: 8192 on a GPU, 1024 on a CPU.")
+        Positive | None, doc("Tokens in a pass; changes only memory. Default: up to 8192 on a GPU, 1024 on a CPU.")
     ] = None
     checkpoint_every: Annotated[Positive, doc("Steps between checkpoints. A crash replays at most this many.")] = 10
     keep_checkpoints: Annotated[Positive, doc("How many checkpoints stay on disk.")] = 2
+    snapshot_every: Annotated[Positive | None, doc("Keep the model every so many steps, as after each epoch.")] = None
+    keep_snapshots: Annotated[Natural, doc("How many of each of those two kinds stay on disk.")] = 10
 
 
 class WorkersConfig(Section, frozen=True):
@@ -168,6 +171,10 @@ class ServersConfig(Section, frozen=True):
 
 class BusConfig(Section, frozen=True):
     url: Annotated[str, doc("A NATS server with JetStream. Default: `$STREAMRL_BUS_URL`, or a private bus.")] = ""
+    tls_ca: Annotated[str, doc("The certificate authority of a `tls://` server. Default: the system's.", path=True)] = (
+        ""
+    )
+    tls_cert: Annotated[str, doc("A client certificate with its key, in one PEM file.", path=True)] = ""
     ack_seconds: Annotated[PositiveAmount, doc("How long after a worker dies its jobs go to another.")] = 15
 
 
@@ -178,6 +185,8 @@ class StoreConfig(Section, frozen=True):
 class MetricsConfig(Section, frozen=True):
     host: Annotated[str, doc("The address on which each process serves `/metrics`.")] = "127.0.0.1"
     port: Annotated[int, Meta(ge=0, le=65535), doc("Its port; `up` counts upwards from it. 0 takes any free port.")] = 0
+    linger_seconds: Annotated[Amount, doc("How long a worker of a failed run stays up, to be scraped.")] = 0
+    wandb_project: Annotated[str, doc("Also log each step to this Weights & Biases project.")] = ""
 
 
 class Config(Section, frozen=True):

@@ -47,6 +47,20 @@ def fixed_settings(config: Config) -> dict[str, Any]:
     return {key: attrgetter(key)(config) for key, setting in SETTINGS.items() if setting.fixed}
 
 
+def shareable(config: Config) -> dict[str, Any]:
+    """Every setting, less those that may hold a secret."""
+    private = ("bus.url", "store.url", ".server_args", ".api_fields")
+    return {key: attrgetter(key)(config) for key in SETTINGS if not key.endswith(private)}
+
+
+def from_values(values: dict[str, Any]) -> Config:
+    sections: dict[str, dict[str, Any]] = {}
+    for key in values.keys() & SETTINGS:
+        section, name = key.split(".")
+        sections.setdefault(section, {})[name] = values[key]
+    return msgspec.convert(sections, Config)
+
+
 def load_config(source: str, overrides: Sequence[str] = ()) -> Config:
     file = PRESETS.get(source, Path(source).expanduser())
     values = {key: _read_value(key, value, file.parent) for key, value in _read_file(file).items()}
@@ -71,11 +85,7 @@ def load_config(source: str, overrides: Sequence[str] = ()) -> Config:
         if re.search("[@/?#]", credentials) and not values[key].startswith("sqlite"):
             raise FatalError(f"{key} has @, /, ? or # in its user or password; percent-encode it, as in %40 for @")
 
-    sections: dict[str, dict[str, Any]] = {}
-    for key, value in values.items():
-        section, name = key.split(".")
-        sections.setdefault(section, {})[name] = value
-    config = msgspec.convert(sections, Config)
+    config = from_values(values)
     _check_engines(config)
     return config
 

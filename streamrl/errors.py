@@ -1,5 +1,6 @@
 """Failures, sorted by what should happen next."""
 
+import os
 from collections.abc import Iterable
 from difflib import get_close_matches
 
@@ -8,6 +9,14 @@ FATAL_EXIT_CODE = 2
 
 class FatalError(Exception):
     """Retrying cannot help. The message is one line that says what to change."""
+
+    exit_code = FATAL_EXIT_CODE
+
+
+class TryAgainError(FatalError):
+    """Such as a server that is away at start-up. Its own exit code tells a supervisor that a later start may work."""
+
+    exit_code = os.EX_TEMPFAIL
 
 
 class RunFailedError(FatalError):

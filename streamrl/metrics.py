@@ -1,8 +1,10 @@
 """Prometheus metrics. Each worker counts its own work; only the scheduler reports on the run as a whole."""
 
+from collections.abc import Iterator
 from contextvars import ContextVar
 
-from prometheus_client import Counter, Gauge, Histogram
+from prometheus_client import REGISTRY, Counter, Gauge, Histogram, Metric
+from prometheus_client.registry import Collector
 
 # Several roles share a process, and sometimes an engine, under `streamrl train`.
 current_role: ContextVar[str] = ContextVar("role", default="none")
@@ -16,6 +18,7 @@ JOB_SECONDS = Histogram(
 )
 TOKENS = Counter("streamrl_tokens", "Tokens by kind: prompt, generated or trained", ["role", "kind"])
 JUDGE_FAILURES = Counter("streamrl_judge_failures", "Judgments that failed after every attempt", ["role"])
+JUDGMENTS = Counter("streamrl_judgments", "Scores asked for, one for each response and criterion", ["role"])
 IDLE_SECONDS = Counter("streamrl_idle_seconds", "Time spent waiting for a batch", ["role"])
 SERVER_ABSENCES = Counter("streamrl_server_absences", "Times that a server left the rotation", ["role", "server"])
 SERVER_VERSION = Gauge("streamrl_server_version", "The version that this worker last proved on a server", ["server"])
@@ -27,6 +30,10 @@ UPDATE_SECONDS = Histogram(
 STEP = Gauge("streamrl_step", "Steps trained, which is also the latest version", ["run"])
 PLANNED_STEPS = Gauge("streamrl_planned_steps", "Steps in the plan", ["run"])
 WAITING_JOBS = Gauge("streamrl_waiting_jobs", "Jobs queued or in progress", ["run", "stage"])
+OLDEST_JOB = Gauge("streamrl_oldest_job_seconds", "How long the oldest job has been at a stage", ["run", "stage"])
+QUIET_SECONDS = Gauge("streamrl_seconds_since_progress", "Time since a job last moved, or a step ended", ["run"])
+DISK_FREE = Gauge("streamrl_disk_free_fraction", "Free share of the disk that holds the run's folder", ["run"])
+EXAMINED = Gauge("streamrl_tutor_examined", "Examinations so far in the latest round", ["run"])
 MODIFICATION_RATE = Gauge(
     "streamrl_tutor_modification_rate", "Modified over completed examinations, in the latest round", ["run"]
 )
@@ -35,6 +42,10 @@ LAST_STEP = {
     for column, meaning in {
         "reward_mean": "Mean reward, from 0 to 100",
         "reward_variance": "Mean within-group variance of the reward",
+        "base_reward": "Mean reward on the seed's criteria",
+        "constraint_reward": "Mean reward on appended criteria",
+        "constraint_depth": "Mean number of constraints on a prompt",
+        "learner_idle_fraction": "Share of the time that the learner waited for its batch",
         "flat_fraction": "Share of groups whose rewards were all equal",
         "truncated_fraction": "Share of rollouts that hit the token limit",
         "lag": "Mean age of the groups, in versions",
@@ -46,6 +57,19 @@ LAST_STEP = {
         "skipped_updates": "Updates skipped for a gradient that was not finite",
     }.items()
 }
+
+
+class RunCollector(Collector):
+    """The process's metrics, each labelled with its run, since several runs may report to one Prometheus."""
+
+    def __init__(self, run_id: str) -> None:
+        self._run_id = run_id
+
+    def collect(self) -> Iterator[Metric]:
+        for metric in REGISTRY.collect():
+            labelled = (each._replace(labels={"run": self._run_id} | each.labels) for each in metric.samples)
+            metric.samples = [each for each in labelled if each.labels["run"] == self._run_id]
+            yield metric
 
 
 def count_tokens(**kinds: int) -> None:

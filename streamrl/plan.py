@@ -2,41 +2,65 @@
 
 import math
 import random
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
+from typing import NamedTuple
 
 from streamrl.config import Config
 from streamrl.messages import SETTLED, Job, Purpose, Stage, job_key
 from streamrl.seeds import derive_seed
 
+NO_END = 10**9
+
+
+class _Era(NamedTuple):
+    """Epochs that have the same prompts."""
+
+    epoch: int
+    step: int
+    groups_before: int
+    prompts: int
+    epoch_steps: int
+
 
 class Plan:
-    def __init__(self, config: Config, prompt_ids: Sequence[str]) -> None:
+    def __init__(self, config: Config, first_epochs: Mapping[str, int]) -> None:
+        """`first_epochs` has each prompt, in the order of arrival, with the epoch in which it joins."""
         self._config = config
-        self._prompt_ids = prompt_ids
-        self._epoch_steps = math.ceil(len(prompt_ids) / config.train.batch_prompts)
-        self._round_steps = config.tutor.every or self._epoch_steps
-        self.steps = min(self._epoch_steps * config.train.epochs, config.train.max_steps or 2**31)
-        epochs, rest = divmod(self.steps, self._epoch_steps)
-        self.groups = epochs * len(prompt_ids) + rest * config.train.batch_prompts
+        self.prompt_ids = list(first_epochs)
+        self._eras: list[_Era] = []
+        for epoch, joining in sorted(Counter(first_epochs.values()).items()):
+            last = self._eras[-1] if self._eras else _Era(1, 1, 0, 0, 0)
+            count, passed = last.prompts + joining, epoch - last.epoch
+            start = last.step + passed * last.epoch_steps, last.groups_before + passed * last.prompts
+            self._eras.append(_Era(epoch, *start, count, math.ceil(count / config.train.batch_prompts)))
+        last_step = self._first_step(config.train.epochs + 1) - 1 if config.train.epochs else NO_END
+        self.steps = min(last_step, config.train.max_steps or NO_END)
+        era = self._era(step=self.steps)
+        epochs, rest = divmod(self.steps + 1 - era.step, era.epoch_steps)
+        self.groups = era.groups_before + epochs * era.prompts + rest * config.train.batch_prompts
         self._order = lru_cache(maxsize=16)(self._shuffle)
         self._first_turns = lru_cache(maxsize=16)(self._find_first_turns)
 
     def epoch(self, step: int) -> int:
-        return (step - 1) // self._epoch_steps + 1
+        era = self._era(step=step)
+        return era.epoch + (step - era.step) // era.epoch_steps
 
     def prompts(self, step: int) -> list[str]:
-        size = self._config.train.batch_prompts
-        start = (step - 1) % self._epoch_steps * size
-        return self._order(self.epoch(step))[start : start + size]
+        epoch, size = self.epoch(step), self._config.train.batch_prompts
+        start = (step - self._first_step(epoch)) * size
+        return self._order(epoch)[start : start + size]
 
     def round_examining(self, step: int, prompt_id: str) -> int | None:
         """The round that examines the prompt ahead of this turn. A round examines a prompt only at its first."""
         tutor = self._config.tutor
         if tutor.trigger == "none" or step < tutor.start:
             return None
-        number = (step - tutor.start) // self._round_steps + 1
-        return number if self._first_turns(number)[prompt_id] == step else None
+        if not tutor.every:
+            return self.epoch(step) - self.epoch(tutor.start) + 1
+        earlier, into_round = divmod(step - tutor.start, tutor.every)
+        return earlier + 1 if self._first_turns(step - into_round, tutor.every)[prompt_id] == step else None
 
     def horizon(self, version: int) -> range:
         """The steps for which work may be under way once `version` is published."""
@@ -70,16 +94,22 @@ class Plan:
                 elif (not first or stages[first.key] in SETTLED) and oldest <= version and may_train:
                     yield Job(Purpose.TRAIN, prompt_id, step, epoch, None, revision, max(oldest, 0))
 
+    def _era(self, *, step: float = math.inf, epoch: float = math.inf) -> _Era:
+        return next(era for era in reversed(self._eras) if era.step <= step and era.epoch <= epoch)
+
+    def _first_step(self, epoch: int) -> int:
+        era = self._era(epoch=epoch)
+        return era.step + (epoch - era.epoch) * era.epoch_steps
+
     def _shuffle(self, epoch: int) -> list[str]:
         # Sorting by random() is stable across Python releases, which shuffle() does not promise.
         draw = random.Random(derive_seed(self._config.run.seed, "epoch", epoch)).random
-        return sorted(self._prompt_ids, key=lambda _: draw())
+        return sorted(self.prompt_ids[: self._era(epoch=epoch).prompts], key=lambda _: draw())
 
-    def _find_first_turns(self, round_: int) -> dict[str, int]:
-        start = self._config.tutor.start + (round_ - 1) * self._round_steps
-        # Any two epochs' worth of steps hold every prompt.
-        steps = range(start, start + min(self._round_steps, 2 * self._epoch_steps))
-        return {prompt_id: step for step in reversed(steps) for prompt_id in self.prompts(step)}
+    def _find_first_turns(self, start: int, length: int) -> dict[str, int]:
+        # Every prompt has had a turn by the end of the first whole epoch that has them all.
+        end = min(start + length, self._first_step(max(self.epoch(start) + 1, self._eras[-1].epoch) + 1))
+        return {prompt_id: step for step in reversed(range(start, end)) for prompt_id in self.prompts(step)}
 
 
 def evaluation_jobs(

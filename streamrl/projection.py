@@ -68,7 +68,11 @@ class Projection(msgspec.Struct):
 def disk_bytes(config: Config, parameters: int) -> int:
     """One more checkpoint and version exist while they are written. 4 bytes cover fp32, or bf16 with an untied head."""
     checkpoints = 0 if config.train.lora_rank else 12 * (config.train.keep_checkpoints + 1)
-    return parameters * (checkpoints + 4 * (kept_versions(config.train.max_lag) + 2))
+    train = config.train
+    snapshots = min(train.epochs or math.inf, train.keep_snapshots) + (
+        train.keep_snapshots if train.snapshot_every else 0
+    )
+    return int(parameters * (checkpoints + 4 * (kept_versions(train.max_lag) + 2 + snapshots)))
 
 
 def project(config: Config, work: Workload, gpus: int, stated_rates: dict[str, float]) -> Projection:
@@ -90,7 +94,9 @@ def project(config: Config, work: Workload, gpus: int, stated_rates: dict[str, f
     rates |= stated_rates
 
     train, size = config.train, config.sampling.group_size
-    groups = min(work.prompts * train.epochs, (train.max_steps or 10**9) * train.batch_prompts)
+    if not (train.epochs or train.max_steps):
+        raise FatalError("a run without an end has no projection; set train.epochs or train.max_steps")
+    groups = min(work.prompts * (train.epochs or 10**9), (train.max_steps or 10**9) * train.batch_prompts)
     epoch_steps = math.ceil(work.prompts / train.batch_prompts)
     examined = groups * min(1, epoch_steps / (config.tutor.every or epoch_steps)) * (config.tutor.trigger != "none")
     calls = groups * size * work.criteria

@@ -149,6 +149,8 @@ class FakeVllm(FakeServer):
 
     async def complete(self, request):
         body = await request.json()
+        if isinstance(body["prompt"], str):
+            return web.json_response({"choices": [{"text": "!"}]})
         required = SAMPLING | {
             "prompt",
             "max_tokens",

@@ -55,6 +55,9 @@ class ScriptedSampler:
         await (self.before(prompt_ids) if self.before else asyncio.sleep(0))
         return [Rollout(random.Random(seed).choices(range(64, 90), k=5), [-5.0] * 5, version, False) for seed in seeds]
 
+    def versions(self):
+        return {"scripted": self.version}
+
     async def follow(self, version, folder):
         self.version = max(self.version, version)
 

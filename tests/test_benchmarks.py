@@ -10,6 +10,6 @@ def test_the_gpu_script_runs_in_its_tiny_mode():
     results = {
         name: row for line in output.splitlines() if line.startswith('{"') for name, row in json.loads(line).items()
     }
-    assert results.keys() == {"parity", "learner", "judge", "trl"}
+    assert results.keys() == {"parity", "parity_when_recomputing", "learner", "judge", "trl"}
     assert results["parity"]["ok"]
     assert results["judge"]["ok"]

@@ -81,7 +81,7 @@ def test_up_serves_metrics_and_outlives_any_process(config_file, tmp_path):
             return "".join(urllib.request.urlopen(f"http://{each}/metrics").read().decode() for each in addresses)
 
         wait_until(lambda: scraped().count("\nstreamrl_reward_variance{") == 1)
-        assert 'streamrl_jobs_total{result="done",role="judge"}' in scraped()
+        assert 'streamrl_jobs_total{result="done",role="judge",run="run-' in scraped()
         process.kill()
         assert len(children) == 7
         wait_until(lambda: not any(c.is_running() and c.status() != psutil.STATUS_ZOMBIE for c in children), 10)
@@ -116,7 +116,7 @@ def test_a_mistake_gets_one_line_before_any_model_loads(config_file, tmp_path, m
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setenv("PYTHONPROFILEIMPORTTIME", "1")
     words = words.replace("PORT", str(free_port())).format(config_file).split()
-    lines = streamrl(*words, code=2, cwd=tmp_path).stderr.splitlines()
+    lines = streamrl(*words, code=75 if "127.0.0.1" in words[-1] else 2, cwd=tmp_path).stderr.splitlines()
     [line] = [line for line in lines if not line.startswith("import time:")]
     assert message in line
     assert "hunter2" not in line

@@ -38,7 +38,7 @@ def test_heldout_can_be_switched_off(empty):
     [
         ("train.learning_rat=1", "did you mean train.learning_rate"),
         ("epochs=1", "did you mean train.epochs"),
-        ("train.epochs=0", "bad value for train.epochs"),
+        ("train.epochs=-1", "bad value for train.epochs"),
         ("train.epochs=1.5", "bad value for train.epochs"),
         ("train.kl=nan", "bad value for train.kl"),
         ("sampling.temperature=0", "bad value for sampling.temperature"),

@@ -236,8 +236,8 @@ async def test_a_finished_run_continues_when_its_epochs_are_raised(configure):
     idle = ScriptedEngines()
     await run_to_end(configure(train__epochs=1), idle)
     assert not idle.policy.requests
-    run = await run_to_end(configure(train__epochs=5, train__checkpoint_every=2))
+    run = await run_to_end(configure(train__epochs=5, train__checkpoint_every=2, train__keep_snapshots=3))
     assert_each_trained_once(run)
-    assert (len(list(run.folder.checkpoints.path.iterdir())), len(list(run.folder.weights.path.iterdir()))) == (2, 4)
+    assert (len(list(run.folder.checkpoints.path.iterdir())), len(list(run.folder.weights.path.iterdir()))) == (2, 5)
     assert column(run, "SELECT DISTINCT step FROM token_payloads ORDER BY step") == [9, 10]
     assert column(run, "SELECT count(*) FROM responses") == [40 * (4 + 2)]

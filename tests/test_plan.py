@@ -8,9 +8,9 @@ from streamrl.messages import Purpose, Stage, job_key
 from streamrl.plan import Plan
 
 
-def plan_of(count, tutor=None, seed=0, **train):
+def plan_of(count, tutor=None, seed=0, added=0, **train):
     config = Config(run=RunConfig(seed=seed), train=TrainConfig(**train), tutor=tutor or TutorConfig())
-    return Plan(config, [f"p{number}" for number in range(count)])
+    return Plan(config, {f"p{number}": 1 if number < count else 2 for number in range(count + added)})
 
 
 def test_the_order_depends_on_seed_and_epoch_alone():
@@ -27,14 +27,15 @@ def test_a_resumed_run_admits_no_more_than_the_lag_allows():
 
 @given(
     count=st.integers(1, 9),
+    added=st.integers(0, 4),
     batch=st.integers(1, 5),
     lag=st.integers(0, 4),
     max_steps=st.none() | st.integers(1, 9),
     tutor=st.builds(TutorConfig, every=st.none() | st.integers(1, 7), start=st.integers(1, 3), lead=st.integers(0, 3)),
     draw=st.randoms(),
 )
-def test_any_order_of_completion_finishes_the_plan(count, batch, lag, max_steps, tutor, draw):
-    plan = plan_of(count, tutor, batch_prompts=batch, max_lag=lag, max_steps=max_steps)
+def test_any_order_of_completion_finishes_the_plan(count, added, batch, lag, max_steps, tutor, draw):
+    plan = plan_of(count, tutor, added=added, batch_prompts=batch, max_lag=lag, max_steps=max_steps)
     version, stages, revisions, running, issued = 0, {}, {}, [], []
     while version < plan.steps:
         while due := list(plan.training_jobs(version, stages, revisions)):
@@ -57,8 +58,19 @@ def test_any_order_of_completion_finishes_the_plan(count, batch, lag, max_steps,
     trained = [job for job in issued if job.purpose is Purpose.TRAIN]
     examined = [job for job in issued if job.purpose is Purpose.EXAMINE]
     assert len(trained) == len({(job.epoch, job.prompt_id) for job in trained}) == plan.groups
-    every = tutor.every or -(-count // batch)
-    covered = {((job.step - tutor.start) // every + 1, job.prompt_id) for job in trained if job.step >= tutor.start}
+
+    def round_of(job):
+        return (job.step - tutor.start) // tutor.every + 1 if tutor.every else job.epoch - plan.epoch(tutor.start) + 1
+
+    covered = {(round_of(job), job.prompt_id) for job in trained if job.step >= tutor.start}
     assert Counter((job.round, job.prompt_id) for job in examined) == Counter(covered)
     for job in trained:
         assert job.revision == sum(each.prompt_id == job.prompt_id and each.step <= job.step for each in examined)
+
+
+@given(st.integers(1, 20), st.integers(1, 20), st.integers(1, 6))
+def test_added_prompts_leave_earlier_epochs_alone(count, added, batch):
+    before, after = (plan_of(count, added=n, batch_prompts=batch, epochs=0) for n in (0, added))
+    first_epoch = [step for step in range(1, 30) if before.epoch(step) == 1]
+    assert [before.prompts(step) for step in first_epoch] == [after.prompts(step) for step in first_epoch]
+    assert sum(len(after.prompts(step)) for step in range(1, 200) if after.epoch(step) == 3) == count + added

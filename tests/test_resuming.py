@@ -1,8 +1,11 @@
 """What a run accepts, and refuses, when it is opened again."""
 
+import asyncio
+
 import pytest
 
-from streamrl.errors import FatalError
+from streamrl.errors import FatalError, TryAgainError
+from streamrl.messages import Role
 from streamrl.workers import run as run_module
 from streamrl.workers.run import join_run, open_run
 from tests import tiny
@@ -48,3 +51,11 @@ def test_a_worker_joins_only_the_schedulers_run(configure, tmp_path, monkeypatch
         join_run(configure(run__dir=tmp_path / "elsewhere"))
     with pytest.raises(FatalError, match=r"train\.kl is not what the scheduler has"):
         join_run(configure(train__kl=1))
+
+
+async def test_workers_leave_when_the_scheduler_resumes_with_other_settings(configure):
+    working = asyncio.create_task(run_to_end(configure(), roles=[Role.JUDGE]))
+    await asyncio.sleep(1)
+    open_run(configure(train__epochs=3))
+    with pytest.raises(TryAgainError, match="start this worker again"):
+        await working

@@ -9,7 +9,7 @@ from sqlalchemy.exc import DBAPIError
 from streamrl.errors import FatalError
 from streamrl.messages import Group, Job, Purpose, Role, Rollout, Stage
 from streamrl.rubrics import Criterion, Verdict
-from streamrl.store import history, jobs, results, runs, schema, training
+from streamrl.store import database, history, jobs, results, runs, schema, training
 from streamrl.store.training import Checkpoint
 from streamrl.tutoring import Advice, Examination, Outcome, apply_advice
 from streamrl.workers.run import open_run
@@ -142,3 +142,12 @@ async def test_empty_answers_do_not_hide_a_failed_judge(run):
     verdicts = [[Verdict(0)]] * 2 + [[Verdict(None, failure="down")]] * 2
     await run.store.write(results.save_verdicts, TRAIN, RUBRIC, verdicts)
     assert column(run, "SELECT stage FROM jobs") == ["dropped"]
+
+
+async def test_a_frozen_workers_lock_does_not_hold_up_its_successor(configure, postgres, monkeypatch):
+    monkeypatch.setattr(database, "FROZEN_SECONDS", 1)
+    store = open_run(configure(store__url=postgres.new_database())).store
+    old = await store.write(runs.take_lease, Role.LEARNER)
+    with pytest.raises(DBAPIError), store.transaction(write=True) as tx:
+        runs.check_lease(tx, old)
+        assert (await asyncio.wait_for(store.write(runs.take_lease, Role.LEARNER), 10)).number == old.number + 1

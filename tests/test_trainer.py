@@ -205,3 +205,13 @@ def test_a_skipped_start_of_step_pass_changes_nothing(make_trainer, groups):
     fresh, stale = skipping.step(1, groups[:4]), computing.step(2, groups[:4])
     assert len(passes) == 4
     assert (fresh.loss, fresh.grad_norm) == pytest.approx((stale.loss, stale.grad_norm), rel=1e-3)
+
+
+def test_a_bf16_learner_measures_its_probes_noise(configure, model):
+    device = Device("cpu")
+    device.dtype = torch.bfloat16
+    config = configure(policy__engine="vllm", policy__device="cpu")
+    probe = Publisher(Trainer(config, Ranks(device)), config.policy).snapshot(0).probe
+    rounded = tiny.stock_model(model, torch.bfloat16).float()
+    exact = tiny.stock_logprobs(rounded, probe.token_ids[:1], probe.token_ids[1:])
+    assert probe.bf16_noise == pytest.approx((exact - torch.tensor(probe.logprobs)).abs().mean().item(), rel=0.2)

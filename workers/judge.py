@@ -29,6 +29,7 @@ async def work(worker: Worker) -> None:
         # A rubric of nothing but checks never loads the model.
         judge = await open_judge() if any(each.check is None for each in revision.rubric) else None
         verdicts = await grade(judge, revision, answers, worker.seed(job.key))
+        metrics.JUDGMENTS.labels(worker.role).inc(len(answers) * len(revision.rubric))
         metrics.JUDGE_FAILURES.labels(worker.role).inc(sum(each.score is None for row in verdicts for each in row))
         await store.write(results.save_verdicts, job, revision.rubric, verdicts)
 

@@ -1,13 +1,18 @@
 """The learner: trains on each step's groups, publishes a version, and keeps checkpoints."""
 
 import asyncio
+import itertools
 import time
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import NoReturn
 
 import structlog
+from safetensors import SafetensorError
 
 from streamrl import metrics
-from streamrl.concurrency import all_of, first_of
-from streamrl.errors import RunFailedError
+from streamrl.concurrency import first_of
+from streamrl.errors import RunFailedError, first_line
 from streamrl.learning.publishing import Publisher, Snapshot
 from streamrl.learning.ranks import join_ranks
 from streamrl.learning.team import LeadTrainer
@@ -16,10 +21,12 @@ from streamrl.messages import Purpose, ScoredGroup, Stage, UpdateStats, Weights,
 from streamrl.run_folder import kept_versions
 from streamrl.store import jobs, runs, training
 from streamrl.store.training import Checkpoint, StepResult
+from streamrl.workers.shift import notify
 from streamrl.workers.worker import Doorbell, Worker
 
 LOST_GROUPS_LIMIT = 3
 IDLE_STEPS_LIMIT = 3
+DISK_RETRY_SECONDS = 3
 
 log = structlog.get_logger()
 
@@ -49,8 +56,12 @@ class Learner:
             await self._store.write(training.commit_start, self._lease, folder)
             await self._worker.bus.announce(Weights(0, folder))
         version = await self._recover()
-        steps = range(version + 1, self._run.plan.steps + 1)
-        await all_of(self._train(steps), self._publish(steps))
+        try:
+            await first_of(self._train(version + 1), self._publish())
+        except RunFailedError:
+            # Only the learner in charge may stop the run.
+            await self._store.write(runs.check_lease, self._lease)
+            raise
 
     async def _recover(self) -> int:
         """Load the checkpoint and replay the batch log. Replayed versions are not published again."""
@@ -63,14 +74,20 @@ class Learner:
             log.info("resuming", checkpoint=saved, replaying=version - saved)
         for step in range(saved + 1, version + 1):
             await self._device.run(self._trainer.step, step, await self._store.read(training.batch, step))
+            notify("WATCHDOG=1")
         if version > saved:
             await self._checkpoint(version)
         return version
 
-    async def _train(self, steps: range) -> None:
-        for step in steps:
+    async def _train(self, first_step: int) -> None:
+        for step in itertools.count(first_step):
             started = time.monotonic()
-            groups = await self._next_batch(step)
+            plan = await self._store.read(self._run.current_plan)
+            if step > plan.steps:
+                break
+            groups = await self._next_batch(step, plan.prompts(step))
+            if not self._worker.shift.begin():
+                break
             idle = time.monotonic() - started
             with metrics.JOB_SECONDS.labels(self._worker.role).time():
                 stats = await self._device.run(self._trainer.step, step, groups)
@@ -80,17 +97,23 @@ class Learner:
 
             await self._unpublished.join()
             snapshot = await self._device.run(self._publisher.snapshot, step)
-            result = StepResult(step, self._run.plan.epoch(step), groups, stats, time.monotonic() - started, idle)
+            every = self._config.snapshot_every
+            ends_epoch, is_due = plan.epoch(step + 1) > plan.epoch(step), every and step % every == 0
+            keep = "epoch" if ends_epoch else "interval" if is_due else None
+            result = StepResult(step, plan.epoch(step), groups, stats, time.monotonic() - started, idle, keep)
             self._unpublished.put_nowait((result, snapshot))
             del snapshot
-            if step % self._config.checkpoint_every == 0 or step == steps[-1]:
+            if step % self._config.checkpoint_every == 0 or step == plan.steps:
                 await self._unpublished.join()
                 await self._checkpoint(step)
+        await self._unpublished.join()
 
-    async def _next_batch(self, step: int) -> list[ScoredGroup]:
+    async def _next_batch(self, step: int, prompts: list[str]) -> list[ScoredGroup]:
         """Waits for every group of the step, however slow: dropping stragglers would bias against long answers."""
-        keys = [job_key(Purpose.TRAIN, step, prompt_id) for prompt_id in self._run.plan.prompts(step)]
+        keys = [job_key(Purpose.TRAIN, step, prompt_id) for prompt_id in prompts]
         while True:
+            # A learner that was replaced would otherwise wait for ever for a step that its successor has trained.
+            await self._store.write(runs.check_lease, self._lease)
             stages = await self._store.read(jobs.stages, step, step)
             if all(stages.get(key) in (Stage.LEARNER, Stage.DROPPED) for key in keys):
                 break
@@ -115,22 +138,29 @@ class Learner:
             cause = "gradients are not finite" if stats.skipped_updates else "every rollout is truncated, and masked"
             raise RunFailedError(f"no update in {self._idle_steps} steps running: {cause}")
 
-    async def _publish(self, steps: range) -> None:
+    async def _publish(self) -> NoReturn:
         """Runs beside the next step, so that writing weights does not stall training."""
         shelf = self._run.folder.weights
-        for step in steps:
+        while True:
             result, snapshot = await self._unpublished.get()
+            step = result.step
             folder = await self._write_version(step, snapshot)
             del snapshot
             await self._store.write(training.commit_step, self._lease, result, folder)
             await self._worker.bus.announce(Weights(step, folder))
-            kept = await self._store.read(training.published, kept_versions(self._config.max_lag))
+            kept = await self._store.read(
+                training.kept_weights, kept_versions(self._config.max_lag), self._config.keep_snapshots
+            )
             await asyncio.to_thread(shelf.prune, [each.folder for each in kept], self._lease.number)
+            log.info("trained", step=step, groups=len(result.groups), seconds=round(result.seconds, 2))
+            self._worker.shift.end()
             self._unpublished.task_done()
 
     async def _checkpoint(self, step: int) -> None:
         """The older checkpoints go only once the store names the new one."""
-        checkpoint = Checkpoint(step, await self._device.run(self._write_checkpoint, step))
+        checkpoint = Checkpoint(
+            step, await self._when_there_is_room(partial(self._device.run, self._write_checkpoint, step))
+        )
         kept = await self._store.write(
             training.commit_checkpoint, self._lease, checkpoint, self._config.keep_checkpoints
         )
@@ -145,7 +175,18 @@ class Learner:
                 self._publisher.write(snapshot, folder, previous)
             return folder.name
 
-        return await asyncio.to_thread(write)
+        return await self._when_there_is_room(partial(asyncio.to_thread, write))
+
+    async def _when_there_is_room(self, write: Callable[[], Awaitable[str]]) -> str:
+        """A full disk is waited out, within the run's stall deadline. Ranks cannot retry alone, and restart instead."""
+        while True:
+            try:
+                return await write()
+            except (OSError, SafetensorError) as error:
+                if join_ranks(self._config.device).count > 1:
+                    raise
+                log.warning("cannot write to the run's folder; trying again", error=first_line(error))
+                await asyncio.sleep(DISK_RETRY_SECONDS)
 
     def _write_checkpoint(self, step: int) -> str:
         with self._run.folder.checkpoints.writing(step, self._lease.number) as folder:

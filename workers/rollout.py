@@ -40,4 +40,5 @@ async def work(worker: Worker) -> None:
         answers = [tokenizer.answer(prompt_ids, text) for text in texts]
         await store.write(results.save_rollouts, job, Group(prompt_ids, rollouts), texts, answers)
 
+    worker.shift.engine_versions = sampler.versions
     await first_of(worker.serve(sample, config.policy.jobs), follow_announcements())

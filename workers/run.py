@@ -28,7 +28,7 @@ JOIN_SECONDS = 120
 Settings = dict[str, object]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Run:
     config: Config
     folder: RunFolder
@@ -36,6 +36,12 @@ class Run:
     plan: Plan
     heldout: list[str]
     templates: dict[str, PromptTemplate]
+
+    def current_plan(self, tx: Transaction) -> Plan:
+        """Takes in prompts that were added. They never join a step that may be under way."""
+        if history.prompt_count(tx, "train") > len(self.plan.prompt_ids):
+            self.plan = Plan(self.config, history.first_epochs(tx))
+        return self.plan
 
 
 def open_run(config: Config) -> Run:
@@ -58,7 +64,8 @@ def open_run(config: Config) -> Run:
         if not registered:
             _register(store, config, settings)
         with store.transaction(write=True) as tx:
-            plan = Plan(config, history.prompt_ids(tx, "train"))
+            runs.hold_still(tx)
+            plan = Plan(config, history.first_epochs(tx))
             _resume(tx, config, settings, plan)
             return Run(config, folder, store, plan, history.prompt_ids(tx, "heldout"), templates)
 
@@ -88,9 +95,9 @@ def _join(config: Config, folder: RunFolder, settings: Settings, templates: dict
     with FileLock(folder.locks / "setup.lock"):
         store = Store(open_database(config.store.url, folder.database), identity.run_id)
         with store.transaction() as tx:
-            record, prompt_ids, heldout = (
+            record, first_epochs, heldout = (
                 runs.find(tx),
-                history.prompt_ids(tx, "train"),
+                history.first_epochs(tx),
                 history.prompt_ids(tx, "heldout"),
             )
         store.engine.dispose()
@@ -98,7 +105,7 @@ def _join(config: Config, folder: RunFolder, settings: Settings, templates: dict
         raise _NotOpenError(f"the run in {folder.path} is not in this store; every worker needs the same store.url")
     if record.state is runs.State.FAILED:
         raise _NotOpenError(f"the run has stopped, and no scheduler has resumed it: {record.reason}")
-    plan = Plan(config, prompt_ids)
+    plan = Plan(config, first_epochs)
     if changed := [*_changes(record.settings, settings), *(["train.epochs"] * (plan.steps != record.planned_steps))]:
         raise _NotOpenError(f"{changed[0]} is not what the scheduler has; every worker needs the same config")
     return Run(config, folder, store, plan, heldout, templates)
@@ -156,4 +163,4 @@ def _resume(tx: Transaction, config: Config, settings: Settings, plan: Plan) -> 
     runs.change_settings(tx, changed, logged)
     if record.state is runs.State.FAILED:
         jobs.forget_drops(tx, logged + 1 if logged else 0)
-    runs.resume(tx, plan.steps, plan.groups)
+    runs.resume(tx, config, plan)

@@ -3,26 +3,27 @@
 import asyncio
 from typing import NoReturn
 
-from streamrl import metrics
 from streamrl.concurrency import first_of
 from streamrl.messages import SETTLED, Job, Purpose, Stage, job_key
 from streamrl.plan import evaluation_jobs
-from streamrl.store import history, jobs, reports, runs, training
+from streamrl.store import history, jobs, runs, training
 from streamrl.store.database import Transaction
+from streamrl.workers.gauges import report
 from streamrl.workers.run import Run
-from streamrl.workers.worker import POLL_SECONDS, Doorbell, Worker
+from streamrl.workers.wandb_logging import WandbLog
+from streamrl.workers.worker import Doorbell, Worker
 
 RESEND_SECONDS = 5.0
 
 
 async def work(worker: Worker) -> None:
     bell = Doorbell(worker)
-    await first_of(
-        _schedule(worker, bell), _resend(worker), _report(worker), bell.ring_on_jobs(), bell.ring_on_weights()
-    )
+    wandb = WandbLog(worker.run) if worker.run.config.metrics.wandb_project else None
+    chores = [_resend(worker), report(worker.run), bell.ring_on_jobs(), bell.ring_on_weights()]
+    await first_of(_schedule(worker, bell, wandb), *chores, *([wandb.keep_up()] if wandb else []))
 
 
-async def _schedule(worker: Worker, bell: Doorbell) -> None:
+async def _schedule(worker: Worker, bell: Doorbell, wandb: WandbLog | None) -> None:
     store = worker.run.store
     lease = await store.write(runs.take_lease, worker.role)
     while not await store.read(_is_complete, worker.run):
@@ -30,6 +31,8 @@ async def _schedule(worker: Worker, bell: Doorbell) -> None:
             await _send(worker, await store.write(jobs.issue, lease, due))
         else:
             await bell.wait()
+    if wandb:
+        await wandb.catch_up(last=True)
     await store.write(runs.finish, lease)
 
 
@@ -37,21 +40,22 @@ def _due_jobs(tx: Transaction, run: Run) -> list[Job]:
     if not training.published(tx, 1):
         return []
     version = training.version(tx)
-    steps = run.plan.horizon(version)
+    plan = run.current_plan(tx)
+    steps = plan.horizon(version)
     heldout = run.heldout if version == 0 or not steps else []
     stages = jobs.stages(tx, version, steps.stop)
-    revisions = history.latest_revisions(tx, {*heldout, *(each for step in steps for each in run.plan.prompts(step))})
+    revisions = history.latest_revisions(tx, {*heldout, *(each for step in steps for each in plan.prompts(step))})
     # Training waits until the held-out answers are sampled, so that they come from the starting model.
     sampled = all(stages.get(job_key(Purpose.EVALUATE, 0, each), Stage.ROLLOUT) != Stage.ROLLOUT for each in heldout)
     return [
         *evaluation_jobs(heldout, version, stages, revisions),
-        *run.plan.training_jobs(version, stages, revisions, may_train=sampled),
+        *plan.training_jobs(version, stages, revisions, may_train=sampled),
     ]
 
 
 def _is_complete(tx: Transaction, run: Run) -> bool:
     version = training.version(tx)
-    if version < run.plan.steps or all(each.step < version for each in training.kept_checkpoints(tx)):
+    if version < run.current_plan(tx).steps or all(each.step < version for each in training.kept_checkpoints(tx)):
         return False
     stages = jobs.stages(tx, version, version) | jobs.stages(tx, 0, 0)
     return all(
@@ -68,18 +72,3 @@ async def _resend(worker: Worker) -> NoReturn:
 async def _send(worker: Worker, sending: list[tuple[Job, Stage]]) -> None:
     for job, stage in sending:
         await worker.bus.put(job.recipient(stage), job)
-
-
-async def _report(worker: Worker) -> NoReturn:
-    """The run's gauges come from the store, so they are right with any number of workers, and after a restart."""
-    while True:
-        progress = await worker.run.store.read(reports.progress)
-        metrics.STEP.labels(progress.run_id).set(progress.step)
-        metrics.PLANNED_STEPS.labels(progress.run_id).set(progress.planned_steps)
-        for stage, count in progress.waiting.items():
-            metrics.WAITING_JOBS.labels(progress.run_id, stage).set(count)
-        measured = (progress.last_round or {}) | (progress.last_step or {})
-        for name, gauge in {"modification_rate": metrics.MODIFICATION_RATE, **metrics.LAST_STEP}.items():
-            if measured.get(name) is not None:
-                gauge.labels(progress.run_id).set(measured[name])
-        await asyncio.sleep(POLL_SECONDS)

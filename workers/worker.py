@@ -17,6 +17,7 @@ from streamrl.messages import Job, Role, Stage
 from streamrl.seeds import derive_seed
 from streamrl.store import jobs
 from streamrl.workers.run import Run
+from streamrl.workers.shift import Shift
 
 POLL_SECONDS = 1.0
 RETRY_SECONDS = 5.0
@@ -32,6 +33,7 @@ class Worker:
     run: Run
     bus: Bus
     engines: Engines
+    shift: Shift
     _deadlines: list[asyncio.Timeout] = field(default_factory=list)
 
     def seed(self, *parts: str | int) -> int:
@@ -42,15 +44,20 @@ class Worker:
         taking = asyncio.Lock()
 
         async def lane() -> None:
-            while True:
+            while not self.shift.over:
                 # One pull at a time, so that workers share a queue evenly and hold no job that they cannot start.
                 async with taking:
                     delivery = await self.bus.take(self.role)
+                if not self.shift.begin():
+                    await delivery.release()
+                    return
                 try:
                     await first_of(self._deliver(delivery, handle), delivery.hold())
                 except BaseException:
                     await delivery.release()
                     raise
+                finally:
+                    self.shift.end()
 
         await all_of(*(lane() for _ in range(at_once)))
 

@@ -1,6 +1,7 @@
 """The bus on NATS JetStream. All runs share one work-queue stream, in which each job has a subject of its own."""
 
 import asyncio
+import ssl
 from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -16,7 +17,7 @@ from nats.js import JetStreamContext, api
 from nats.js.errors import APIError
 
 from streamrl.config import BusConfig
-from streamrl.errors import FatalError, first_line
+from streamrl.errors import FatalError, TryAgainError, first_line
 from streamrl.messages import Job, Role, Weights
 
 DAY = 86400
@@ -44,6 +45,18 @@ def _losable(action: str) -> Iterator[None]:
         yield
     except (nats.errors.Error, TimeoutError) as error:
         log.warning(f"NATS: could not {action}; the store will make up for it", error=first_line(error))
+
+
+def _tls(config: BusConfig) -> ssl.SSLContext | None:
+    if not (config.url.startswith("tls://") or config.tls_ca or config.tls_cert):
+        return None
+    try:
+        context = ssl.create_default_context(cafile=config.tls_ca or None)
+        if config.tls_cert:
+            context.load_cert_chain(config.tls_cert)
+    except OSError as error:
+        raise FatalError(f"cannot use bus.tls_ca or bus.tls_cert: {first_line(error)}") from None
+    return context
 
 
 @dataclass(frozen=True)
@@ -83,14 +96,16 @@ class JetStreamBus:
         async def note(error: Exception) -> None:
             problems[:] = [error]
 
-        client = Client()
+        client, tls = Client(), _tls(config)
         address = urlsplit(config.url if "://" in config.url else f"nats://{config.url}").netloc.rpartition("@")[2]
         try:
             async with asyncio.timeout(CONNECT_SECONDS):
-                await client.connect(config.url, error_cb=note, max_reconnect_attempts=1, reconnect_time_wait=1)
+                await client.connect(
+                    config.url, tls=tls, error_cb=note, max_reconnect_attempts=1, reconnect_time_wait=1
+                )
         except (nats.errors.Error, OSError, ValueError) as error:
             cause = first_line(problems[0] if problems else error)
-            raise FatalError(f"cannot reach NATS at {address} ({cause}); start it, or correct bus.url") from None
+            raise TryAgainError(f"cannot reach NATS at {address} ({cause}); start it, or correct bus.url") from None
         # Once connected, keep trying: the run's stall deadline bounds the wait.
         client.options["max_reconnect_attempts"] = -1
         try:

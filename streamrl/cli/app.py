@@ -1,11 +1,14 @@
 """The commands. Each imports what it needs, so that --help and the reports start at once."""
 
+import re
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 import typer
 
-from streamrl.errors import FATAL_EXIT_CODE, FatalError
+from streamrl.config import MODEL_ROLES
+from streamrl.errors import FatalError, suggest
 from streamrl.messages import Role
 
 app = typer.Typer(
@@ -16,11 +19,23 @@ app = typer.Typer(
 )
 export = typer.Typer(help="Take results out of a run.", no_args_is_help=True)
 app.add_typer(export, name="export")
+data = typer.Typer(help="Work with prompts.", no_args_is_help=True)
+app.add_typer(data, name="data")
 
 Source = Annotated[str, typer.Argument(metavar="CONFIG", help="A TOML file, or a preset: quickstart, paper or fast.")]
 Overrides = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a setting.")]
 RunPath = Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Step = Annotated[int | None, typer.Option(help="Default: the latest.")]
+NewFolder = Annotated[Path, typer.Argument(help="A new or empty folder.")]
+
+
+def _numbered(name: str, roles: Sequence[str]) -> tuple[str, int]:
+    """`judge-2` is the second judge, so that a systemd instance's name can be passed as it is."""
+    role, _, number = name.partition("-")
+    if role not in roles or not re.fullmatch(r"([1-9]\d*)?", number):
+        raise FatalError(f"unknown role {name}; {suggest(role, roles)}")
+    return role, int(number or 1)
 
 
 @app.command()
@@ -51,26 +66,31 @@ def up(config: Source, overrides: Overrides = None) -> None:
 
 
 @app.command()
-def worker(role: Role, config: Source, overrides: Overrides = None) -> None:
+def worker(
+    role: Annotated[str, typer.Argument(help="scheduler, rollout, judge, tutor or learner; or as in judge-2.")],
+    config: Source,
+    overrides: Overrides = None,
+) -> None:
     """Run one worker, for systemd or a container."""
     from streamrl.cli import running
 
-    running.until_stopped(running.worker(role, config, overrides or []))
+    running.until_stopped(running.worker(Role(_numbered(role, list(Role))[0]), config, overrides or []))
 
 
 @app.command()
 def serve(
-    role: Literal["policy", "judge", "tutor"],
+    role: Annotated[str, typer.Argument(help="policy, judge or tutor; judge-2 is the judge's second device.")],
     config: Source,
     overrides: Overrides = None,
-    replica: Annotated[int, typer.Option(min=1, help="Which of the role's devices.")] = 1,
     host: Annotated[str, typer.Option(help="Whoever can reach a vLLM policy server can control it.")] = "127.0.0.1",
     only_print: Annotated[bool, typer.Option("--print", help="Print the command, and do not run it.")] = False,
+    wait: Annotated[bool, typer.Option("--wait", help="Start nothing, and wait until it generates a token.")] = False,
 ) -> None:
     """Start a role's vLLM or SGLang server."""
     from streamrl.cli import serving
 
-    serving.serve(role, config, overrides or [], replica, host, only_print)
+    name, replica = _numbered(role, MODEL_ROLES)
+    serving.serve(name, config, overrides or [], replica, host, only_print=only_print, only_wait=wait)
 
 
 @app.command()
@@ -107,11 +127,47 @@ def plan(
 
 
 @app.command()
-def status(run: RunPath, json: Json = False) -> None:
-    """Show how far a run is, its ledger, and what it waits for."""
+def status(
+    run: RunPath, json: Json = False, watch: Annotated[bool, typer.Option("--watch", help="Follow it.")] = False
+) -> None:
+    """Show how a run is. Exits with 0 if it is running or finished, 1 if it failed, and 3 if it is not moving."""
+    from streamrl.cli.status_view import show_status
+
+    raise typer.Exit(show_status(run, json, watch))
+
+
+@app.command()
+def show(
+    run: RunPath, prompt: Annotated[str, typer.Argument(help="A prompt's id.")], step: Step = None, json: Json = False
+) -> None:
+    """Show one group, with each criterion's verdict on each response."""
     from streamrl.cli import reporting
 
-    reporting.status(run, json)
+    reporting.show(run, prompt, step, json)
+
+
+@app.command()
+def report(run: RunPath, out: Annotated[Path | None, typer.Option(help="Default: RUN/report.html.")] = None) -> None:
+    """Write one self-contained HTML page, with plots and every prompt's lineage."""
+    from streamrl.cli.report_page import write_report
+
+    write_report(run, out or run / "report.html")
+
+
+@app.command()
+def fork(run: RunPath, out: NewFolder, step: Step = None) -> None:
+    """Set up a new run from one step's weights and prompts."""
+    from streamrl.cli import exporting
+
+    exporting.fork(run, out, step)
+
+
+@data.command()
+def add(run: RunPath, file: Annotated[Path, typer.Argument(help="Prompts, as JSONL.")]) -> None:
+    """Add prompts to a run, live or not. They join from the next epoch that is not yet under way."""
+    from streamrl.cli.adding import add_prompts
+
+    add_prompts(run, file)
 
 
 @app.command()
@@ -128,11 +184,11 @@ def lineage(
 
 
 @export.command()
-def model(run: RunPath, out: Annotated[Path, typer.Argument(help="A new or empty folder.")]) -> None:
-    """Write the latest weights as a standard Hugging Face model folder."""
+def model(run: RunPath, out: NewFolder, step: Step = None) -> None:
+    """Write a step's weights as a standard Hugging Face model folder."""
     from streamrl.cli.exporting import export_model
 
-    export_model(run, out)
+    export_model(run, out, step)
 
 
 def main() -> None:
@@ -142,4 +198,4 @@ def main() -> None:
     try:
         app(prog_name="streamrl")
     except FatalError as error:
-        terminal.exit_now(FATAL_EXIT_CODE, f"error: {error}")
+        terminal.exit_now(error.exit_code, f"error: {error}")

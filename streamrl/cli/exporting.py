@@ -1,33 +1,72 @@
-"""`streamrl export`."""
+"""`streamrl export` and `streamrl fork`."""
 
+import json
 import shutil
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import msgspec
+
 from streamrl.cli.reporting import open_store
 from streamrl.cli.terminal import say
+from streamrl.config import Config
+from streamrl.config_files import from_values, shareable
 from streamrl.errors import FatalError, first_line
 from streamrl.probes import PROBE_FILE
-from streamrl.run_folder import HEAD_FILE, RunFolder
-from streamrl.store import training
+from streamrl.run_folder import HEAD_FILE, RunFolder, kept_versions
+from streamrl.store import history, runs, training
 
 
-def export_model(path: Path, out: Path) -> None:
+def export_model(path: Path, out: Path, step: int | None) -> int:
+    _require_empty(out)
     folder = RunFolder(path)
     with open_store(folder).transaction() as tx:
-        published = training.published(tx, 1)
-    if not published or published[0].version == 0:
+        config = from_values(runs.get(tx).config).train
+        kept = training.kept_weights(tx, kept_versions(config.max_lag), config.keep_snapshots)
+    available = {each.version: folder.weights.path / each.folder for each in kept if each.version}
+    available = {version: source for version, source in sorted(available.items()) if source.is_dir()}
+    if not available:
         raise FatalError(f"{folder.path} has not finished a step yet, so there are no weights to export")
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise FatalError(f"{out} exists already; choose a new or empty folder")
+    step = max(available) if step is None else step
+    if step not in available:
+        raise FatalError(f"the weights of step {step} were not kept; choose from {', '.join(map(str, available))}")
     for_servers = shutil.ignore_patterns(HEAD_FILE, PROBE_FILE)
     try:
         out.mkdir(parents=True, exist_ok=True)
         # Copied aside first, so that an interrupted export never looks like a model.
         with TemporaryDirectory(dir=out) as draft:
-            shutil.copytree(folder.weights.path / published[0].folder, draft, ignore=for_servers, dirs_exist_ok=True)
+            shutil.copytree(available[step], draft, ignore=for_servers, dirs_exist_ok=True)
             for file in list(Path(draft).iterdir()):
                 file.rename(out / file.name)
     except OSError as error:
         raise FatalError(f"cannot export to {out}: {first_line(error)}") from None
-    say(f"Wrote version {published[0].version} to {out}")
+    say(f"Wrote version {step} to {out}")
+    return step
+
+
+def fork(path: Path, out: Path, step: int | None) -> None:
+    """A new project, whose policy and prompts are those of one step of a run."""
+    _require_empty(out)
+    step = export_model(path, out / "model", step)
+    with open_store(RunFolder(path)).transaction() as tx:
+        settings = runs.get(tx).config
+        splits = {"prompts": history.as_of(tx, "train", step), "heldout": history.as_of(tx, "heldout", step)}
+    for name, prompts in splits.items():
+        rows = (
+            {"id": each.id.removeprefix("heldout/"), "prompt": each.messages, "rubric": each.rubric} for each in prompts
+        )
+        (out / f"{name}.jsonl").write_bytes(msgspec.json.Encoder().encode_lines(rows))
+    settings |= {"run.dir": "run", "policy.model": "model", "data.path": "prompts.jsonl", "data.limit": None}
+    settings["data.heldout"] = "heldout.jsonl" if splits["heldout"] else ""
+    defaults = msgspec.json.decode(msgspec.json.encode(shareable(Config())))
+    changed = {key: value for key, value in settings.items() if value != defaults.get(key, value)}
+    # Apart from null, which is only ever a default, a JSON value is TOML too.
+    lines = [f"{key} = {json.dumps(value, ensure_ascii=False)}" for key, value in changed.items()]
+    origin = f"# From step {step} of {RunFolder(path).path}. Add any bus.url, store.url, server_args and api_fields."
+    (out / "fork.toml").write_text("\n".join([origin, *lines, ""]))
+    say(f"Next: streamrl train {out / 'fork.toml'}")
+
+
+def _require_empty(out: Path) -> None:
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise FatalError(f"{out} exists already; choose a new or empty folder")

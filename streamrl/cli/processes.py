@@ -8,7 +8,7 @@ import socket
 import sys
 import time
 from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 
@@ -26,12 +26,13 @@ log = structlog.get_logger()
 
 @asynccontextmanager
 async def child(
-    command: Sequence[str], environment: Mapping[str, str], output_file: Path
+    command: Sequence[str], environment: Mapping[str, str], output_file: Path | None, stop_seconds: float = STOP_SECONDS
 ) -> AsyncIterator[asyncio.subprocess.Process]:
-    output_file.parent.mkdir(exist_ok=True)
+    if output_file:
+        output_file.parent.mkdir(exist_ok=True)
     # On Linux the kernel ends the child even if this process is killed outright. SIGTERM lets a server stop its own.
     bind = partial(ctypes.CDLL(None).prctl, PR_SET_PDEATHSIG, signal.SIGTERM) if sys.platform == "linux" else None
-    with output_file.open("ab") as output:
+    with output_file.open("ab") if output_file else nullcontext() as output:
         process = await asyncio.create_subprocess_exec(
             *command,
             env={**os.environ, **environment},
@@ -46,7 +47,7 @@ async def child(
     finally:
         with suppress(ProcessLookupError, TimeoutError):
             process.terminate()
-            await asyncio.wait_for(process.wait(), STOP_SECONDS)
+            await asyncio.wait_for(process.wait(), stop_seconds)
         with suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
         await process.wait()

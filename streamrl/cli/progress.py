@@ -16,7 +16,7 @@ REFRESH_SECONDS = 1.0
 
 
 async def showing(run: Run, work: Callable[[], Coroutine[Any, Any, None]]) -> None:
-    columns = TextColumn("step {task.completed}/{task.total}"), BarColumn(None), TextColumn("{task.description}")
+    columns = TextColumn("{task.fields[position]}"), BarColumn(None), TextColumn("{task.description}")
     with Progress(
         *columns, console=console, transient=True, disable=not console.is_terminal, auto_refresh=False
     ) as bar:
@@ -29,7 +29,7 @@ class _Display:
     def __init__(self, run: Run, bar: Progress, step: int) -> None:
         self._store = run.store
         self._bar = bar
-        self._task = bar.add_task("", total=run.plan.steps, completed=step)
+        self._task = bar.add_task("", total=run.plan.steps, completed=step, position="")
         self._step = step
         self._shown: set[tuple[str, int]] = set()
 
@@ -47,13 +47,22 @@ class _Display:
         self._step = progress.step
         if not console.is_terminal:
             for row in steps:
-                say(f"step {row['step']}/{progress.planned_steps}  {_figures(progress, row)}")
+                say(f"{_position(row['step'], progress)}  {_figures(progress, row)}")
         self._bar.update(
-            self._task, completed=progress.step, description=_figures(progress, progress.last_step or {}), refresh=True
+            self._task,
+            completed=progress.step,
+            total=progress.planned_steps,
+            position=_position(progress.step, progress),
+            description=_figures(progress, progress.last_step or {}),
+            refresh=True,
         )
 
     def _news(self, tx: Transaction) -> tuple[reports.Progress, list[reports.Row], list[reports.Row]]:
         return reports.progress(tx), reports.steps_after(tx, self._step), reports.constraints_after(tx, self._step)
+
+
+def _position(step: int, progress: reports.Progress) -> str:
+    return f"step {step}" + (f"/{progress.planned_steps}" if progress.planned_steps else "")
 
 
 def _figures(progress: reports.Progress, step: reports.Row) -> str:

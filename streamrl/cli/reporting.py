@@ -1,18 +1,18 @@
-"""The commands that read a run: status and lineage, and the summary that ends training."""
+"""The commands that read a run: lineage and show, and the summary that ends training."""
 
 import os
+import textwrap
 from pathlib import Path
 
-import msgspec
 from rich.table import Table
 
-from streamrl.cli.terminal import console, duration, number, one_line, print_json, say
+from streamrl.cli.terminal import console, number, one_line, print_json, say
 from streamrl.config_files import URL_VARIABLES
 from streamrl.errors import FatalError
+from streamrl.messages import Stage
 from streamrl.run_folder import RunFolder
 from streamrl.store import reports
 from streamrl.store.database import Store, open_database
-from streamrl.store.runs import State
 
 
 def open_store(folder: RunFolder) -> Store:
@@ -24,36 +24,26 @@ def open_store(folder: RunFolder) -> Store:
     return Store(open_database(url, folder.database), identity.run_id)
 
 
-def status(path: Path, as_json: bool) -> None:
-    folder = RunFolder(path)
-    with open_store(folder).transaction() as tx:
-        progress, ledger, heldout = reports.progress(tx), reports.ledger(tx), reports.heldout(tx)
-    listings = [msgspec.json.decode(file.read_bytes())[0] for file in sorted(folder.metrics.glob("*.json"))]
-    endpoints = [
-        {"worker": each["labels"]["worker"], "url": f"http://{each['targets'][0]}/metrics"} for each in listings
-    ]
+def show(path: Path, prompt_id: str, step: int | None, as_json: bool) -> None:
+    with open_store(RunFolder(path)).transaction() as tx:
+        group = reports.group(tx, prompt_id, step)
+    if not group:
+        raise FatalError(f"the run has no group for {prompt_id}" + (" yet" if step is None else f" at step {step}"))
     if as_json:
-        print_json(msgspec.structs.asdict(progress) | {"ledger": ledger, "heldout": heldout, "metrics": endpoints})
+        print_json(group)
         return
-
-    state = "unfinished" if progress.state is State.RUNNING else progress.state
-    say(f"{progress.run_id}: {state}, step {progress.step} of {progress.planned_steps}", "bold")
-    if progress.reason:
-        say(f"reason     {progress.reason}")
-    if progress.state is State.RUNNING:
-        queues = ", ".join(f"{stage} {count}" for stage, count in progress.waiting.items())
-        say(f"waiting    for the {progress.blocking_stage or 'scheduler'} (jobs: {queues})")
-        say(f"time left  {duration(progress.seconds_left)}")
-    say(f"ledger     {_ledger_line(ledger)}")
-    if step := progress.last_step:
-        reward, variance = number(step["reward_mean"]), number(step["reward_variance"])
-        say(f"last step  reward {reward}, variance {variance}, KL {step['kl']:.4f}, {step['seconds']:.1f} s")
-    if progress.last_round:
-        say(f"tutor      {_round_line(progress.last_round)}")
-    for row in heldout:
-        say(f"held out   {_heldout_line(row)}")
-    for endpoint in endpoints:
-        say(f"metrics    {endpoint['url']} ({endpoint['worker']})")
+    say(f"{prompt_id}: step {group['step']}, revision {group['revision']}, version {group['policy_version']}", "bold")
+    say(group["prompt_text"], "cyan")
+    if group["stage"] == Stage.DROPPED:
+        say(f"Dropped: {group['reason']}")
+    for response in group["responses"]:
+        cut = ", truncated" if response["truncated"] else ""
+        say(f"\nResponse {response['response']}: reward {number(response['reward'])}{cut}", "bold")
+        say(textwrap.indent(response["answer"], "  | ", lambda _: True))
+        for verdict in response["verdicts"]:
+            note = verdict["failure"] or verdict["reason"]
+            line = f"  {number(verdict['score'], '.0f'):>4} x {verdict['weight']:<4g} {one_line(verdict['criterion'])}"
+            say(line + (f" ({one_line(note, 400)})" if note else ""))
 
 
 def lineage(path: Path, prompt_id: str | None, limit: int, as_json: bool) -> None:
@@ -77,9 +67,9 @@ def lineage(path: Path, prompt_id: str | None, limit: int, as_json: bool) -> Non
 
 def summary(store: Store, folder: RunFolder) -> None:
     with store.transaction() as tx:
-        say(f"\nFinished: {_ledger_line(reports.ledger(tx))}", "bold")
+        say(f"\nFinished: {ledger_line(reports.ledger(tx))}", "bold")
         for row in reports.rounds(tx)[-3:]:
-            say(f"Tutor {_round_line(row)}")
+            say(f"Tutor {round_line(row)}")
         if evaluations := reports.heldout(tx):
             before, after = evaluations[0], evaluations[-1]
             say(
@@ -88,7 +78,7 @@ def summary(store: Store, folder: RunFolder) -> None:
             )
             for label, row in (("before", before), ("after", after)):
                 if row["scored"] < row["prompts"]:
-                    say(f"  only part was scored {label}: {_heldout_line(row)}")
+                    say(f"  only part was scored {label}: {heldout_line(row)}")
                 if sample := reports.heldout_sample(tx, row["version"]):
                     if row is before:
                         say(f"  prompt: {one_line(sample['prompt_text'])}")
@@ -109,23 +99,26 @@ def _print_lineage(revisions: list[reports.Row]) -> None:
         )
         say(f"  revision {row['revision']}, {origin} ({rewards})")
         say(f"    {one_line(row['constraint_text'] or row['prompt_text'], 1000)}", "cyan")
+        if examination := row["examination"]:
+            for label, field in (("pair, A", "response_a"), ("pair, B", "response_b"), ("tutor", "reasoning")):
+                say(f"    {label}: {one_line(examination[field], 400)}")
         for criterion in row["rubric"][earlier:]:
             checked = " (checked)" if criterion.get("check") else ""
             say(f"    {criterion['weight']:>5g}  {one_line(criterion['criterion'])}{checked}")
         earlier = len(row["rubric"])
 
 
-def _ledger_line(ledger: reports.Ledger) -> str:
+def ledger_line(ledger: reports.Ledger) -> str:
     return (
         f"{ledger.trained} of {ledger.planned} groups trained, {ledger.dropped} dropped, {ledger.in_flight} in flight; "
         + ("the ledger balances" if ledger.balanced else "THE LEDGER DOES NOT BALANCE")
     )
 
 
-def _round_line(row: reports.Row) -> str:
+def round_line(row: reports.Row) -> str:
     outcomes = ", ".join(f"{row[outcome]} {outcome}" for outcome in ("modified", "declined", "refused", "failed"))
     return f"round {row['round']}: {outcomes}"
 
 
-def _heldout_line(row: reports.Row) -> str:
+def heldout_line(row: reports.Row) -> str:
     return f"{number(row['reward_mean'])} at version {row['version']}, over {row['scored']} of {row['prompts']} prompts"

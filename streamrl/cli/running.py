@@ -1,6 +1,7 @@
 """The commands that run workers: train, up and worker."""
 
 import asyncio
+import logging
 import os
 import shutil
 import signal
@@ -22,19 +23,22 @@ from streamrl.config import MODEL_ROLES, Config
 from streamrl.config_files import load_config
 from streamrl.engines.pool import Engines
 from streamrl.engines.remote.server import ServerDownError
-from streamrl.errors import FATAL_EXIT_CODE, FatalError, first_line
+from streamrl.errors import FatalError, first_line
 from streamrl.hub import model_folder
 from streamrl.messages import Role
+from streamrl.plan import NO_END
 from streamrl.run_folder import RunFolder
 from streamrl.store import runs
-from streamrl.workers.hosting import host, serving_metrics
+from streamrl.workers.hosting import host
 from streamrl.workers.run import Run, join_run, open_run
+from streamrl.workers.shift import Shift
+
+SHIFT = Shift()
 
 
 async def train(source: str, overrides: Sequence[str]) -> None:
     async def work(run: Run) -> None:
-        with serving_metrics(run, "train"):
-            await _host(run, list(Role))
+        await _host(run, list(Role))
 
     config = load_config(source, overrides)
     if "," in config.train.device:
@@ -49,15 +53,14 @@ async def up(source: str, overrides: Sequence[str]) -> None:
 
 
 async def worker(role: Role, source: str, overrides: Sequence[str]) -> None:
+    terminal.configure_logging(logging.INFO)
     config = load_config(source, overrides)
     if not config.bus.url:
         raise FatalError("a worker needs a NATS server; set bus.url or STREAMRL_BUS_URL")
     if role is Role.LEARNER and "WORLD_SIZE" in os.environ:
         await _rank(config)
     elif role is Role.LEARNER and "," in config.train.device:
-        raise FatalError(
-            "train.device names several devices; start the learner with torchrun -m streamrl worker learner"
-        )
+        await supervisor.run_ranks(config, source, overrides)
     else:
         await _work_as(role, config)
 
@@ -65,8 +68,8 @@ async def worker(role: Role, source: str, overrides: Sequence[str]) -> None:
 async def _work_as(role: Role, config: Config) -> None:
     await _check_bus(config)
     run = await asyncio.to_thread(open_run if role is Role.SCHEDULER else join_run, config)
-    with serving_metrics(run, role):
-        await _host(run, [role])
+    SHIFT.drain_seconds = config.run.drain_seconds
+    await _host(run, [role])
 
 
 async def _rank(config: Config) -> None:
@@ -75,9 +78,13 @@ async def _rank(config: Config) -> None:
 
     ranks = join_ranks(config.train.device)
     if ranks.rank:
+        # On SIGTERM, stay for as long as rank 0 may need this one to finish its step.
+        SHIFT.drain_seconds = config.run.drain_seconds
+        SHIFT.begin()
         await ranks.device.run(team.follow, config, ranks)
     else:
-        await _work_as(Role.LEARNER, config)
+        with supervisor.passing_on_mistakes():
+            await _work_as(Role.LEARNER, config)
         await ranks.device.run(team.dismiss, ranks)
 
 
@@ -88,11 +95,17 @@ def until_stopped(command: Coroutine[Any, Any, None]) -> None:
         signals: asyncio.Queue[int] = asyncio.Queue()
         for number in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
+
+        async def signalled() -> int:
+            if (number := await signals.get()) == signal.SIGTERM:
+                await SHIFT.drain()
+            return number
+
         try:
-            if received := await first_of(command, signals.get()):
+            if received := await first_of(command, signalled()):
                 terminal.exit_now(128 + received, "Stopped. The same command resumes the run.")
         except FatalError as error:
-            terminal.exit_now(FATAL_EXIT_CODE, f"error: {error}")
+            terminal.exit_now(error.exit_code, f"error: {error}")
         except Exception as error:
             traceback.print_exc()
             terminal.exit_now(1, f"crashed: {first_line(error)}")
@@ -109,7 +122,8 @@ async def _lead(
         await serving.check_servers(config)
         run = await asyncio.to_thread(open_run, config)
         shutil.rmtree(run.folder.metrics, ignore_errors=True)
-        terminal.say(f"{run.folder.path}: {run.plan.steps} steps of {config.policy.model}", "bold")
+        length = run.plan.steps if run.plan.steps < NO_END else "unlimited"
+        terminal.say(f"{run.folder.path}: {length} steps of {config.policy.model}", "bold")
         if (await run.store.read(runs.get)).state is not runs.State.FINISHED:
             for settings in (config.policy, config.judge, config.tutor):
                 if settings is config.policy or not settings.urls:
@@ -151,6 +165,6 @@ async def _host(run: Run, roles: Sequence[Role]) -> None:
     config = run.config.bus
     bus: Bus = await JetStreamBus.connect(config, run.store.run_id) if config.url else MemoryBus()
     async with aclosing(bus), aclosing(Engines()) as engines:
-        await host(run, bus, roles, engines)
+        await host(run, bus, roles, engines, SHIFT)
     if Role.ROLLOUT in roles:
         await serving.release_servers(run.config, run.store.run_id)

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 import msgspec
 from filelock import FileLock
+from tenacity import retry, retry_if_exception_type, wait_fixed
 
 from streamrl.cli.processes import is_listening, keep_running, streamrl_command
 from streamrl.concurrency import all_of, first_of
@@ -23,7 +24,7 @@ from streamrl.engines.remote.launch import Launch, launches, server_command, ser
 from streamrl.engines.remote.sampler import release
 from streamrl.engines.remote.server import Server, ServerDownError
 from streamrl.engines.remote.sglang import ADMIN_KEY
-from streamrl.errors import BadReplyError, FatalError
+from streamrl.errors import BadReplyError, FatalError, TryAgainError
 from streamrl.hub import model_folder
 from streamrl.limits import MARGIN_TOKENS, context_needed
 from streamrl.run_folder import RunFolder
@@ -33,13 +34,18 @@ from streamrl.tokenizer import load_tokenizer
 T = TypeVar("T")
 
 
-def serve(role: str, source: str, overrides: Sequence[str], replica: int, host: str, only_print: bool) -> None:
+def serve(
+    role: str, source: str, overrides: Sequence[str], replica: int, host: str, *, only_print: bool, only_wait: bool
+) -> None:
     config = load_config(source, overrides)
     settings: ModelConfig = getattr(config, role)
     if settings.engine not in ("vllm", "sglang"):
         raise FatalError(f"{role}.engine is {settings.engine}, which has no server to start; use vllm or sglang")
     if replica > settings.device.count(",") + 1:
         raise FatalError(f"{role}.device is {settings.device}, which has no replica {replica}")
+    if only_wait:
+        asyncio.run(_until_generating(config, [Launch(role, replica - 1, settings)]))
+        return
     if not only_print:
         _check_installed(config, settings.engine)
         if role == "policy" and settings.engine == "sglang" and not os.environ.get(ADMIN_KEY):
@@ -65,7 +71,7 @@ async def check_servers(config: Config) -> None:
         if settings.engine != "local" and settings.urls:
             problems = await all_of(*(_why_down(url, settings) for url in settings.server_urls))
             if all(problems):
-                raise FatalError(f"{problems[0]}; start it, or correct {role}.urls")
+                raise TryAgainError(f"{problems[0]}; start it, or correct {role}.urls")
     for launch in launches(config):
         _check_installed(config, launch.settings.engine)
         # A server that is there already may be another run's, whose weights must not be replaced.
@@ -83,17 +89,11 @@ async def with_servers(config: Config, source: str, overrides: Sequence[str], wo
     logs = RunFolder(config.run.dir).logs
 
     async def work_once_ready() -> T:
-        try:
-            async with asyncio.timeout(config.servers.start_seconds):
-                for launch in planned:
-                    while await _why_down(launch.settings.server_urls[launch.replica], launch.settings):
-                        await asyncio.sleep(1)
-        except TimeoutError:
-            raise FatalError(f"the servers did not come up within servers.start_seconds; see {logs}") from None
+        await _until_generating(config, planned)
         return await work
 
     def supervised(launch: Launch) -> Coroutine[Any, Any, Any]:
-        command = streamrl_command(["serve", launch.role, source, f"--replica={launch.replica + 1}"], overrides)
+        command = streamrl_command(["serve", f"{launch.role}-{launch.replica + 1}", source], overrides)
         return keep_running(command, {}, logs / f"{launch.role}-server-{launch.replica + 1}.log", may_finish=False)
 
     print(f"Starting {len(planned)} inference servers; their logs are in {logs}", file=sys.stderr)
@@ -101,6 +101,22 @@ async def with_servers(config: Config, source: str, overrides: Sequence[str], wo
         return await first_of(work_once_ready(), *map(supervised, planned))
     finally:
         work.close()
+
+
+async def _until_generating(config: Config, planned: Sequence[Launch]) -> None:
+    """A health route can be green on a server whose engine is dead."""
+
+    @retry(retry=retry_if_exception_type(ServerDownError), wait=wait_fixed(1))
+    async def generate(launch: Launch) -> None:
+        async with aclosing(Server(f"http://127.0.0.1:{launch.port}", launch.settings)) as server:
+            await server.request(
+                "POST", "/v1/completions", {"model": launch.settings.model, "prompt": "Hi", "max_tokens": 1}
+            )
+
+    try:
+        await asyncio.wait_for(all_of(*map(generate, planned)), config.servers.start_seconds)
+    except TimeoutError:
+        raise FatalError("a server generated no token within servers.start_seconds; see its log") from None
 
 
 async def _context_limit(settings: ModelConfig) -> int:
@@ -139,7 +155,7 @@ async def _why_down(url: str, settings: ModelConfig) -> str | None:
     is_api = settings.engine == "openai"
     async with aclosing(Server(url, settings)) as server:
         try:
-            await server.request("GET", "/models" if is_api else "/v1/models" if settings.urls else "/health")
+            await server.request("GET", "/models" if is_api else "/v1/models")
         except ServerDownError as error:
             return None if is_api and "cannot reach" not in str(error) else str(error)
         except (FatalError, BadReplyError):

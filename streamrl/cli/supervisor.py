@@ -7,17 +7,21 @@ import shutil
 import socket
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
+from tempfile import NamedTemporaryFile
 
-from streamrl.cli.processes import is_listening, keep_running, streamrl_command
+from streamrl.cli.processes import STOP_SECONDS, child, is_listening, keep_running, streamrl_command
 from streamrl.concurrency import all_of, first_of
+from streamrl.config import Config
 from streamrl.config_files import URL_VARIABLES
-from streamrl.errors import FatalError
+from streamrl.errors import FATAL_EXIT_CODE, FatalError, TryAgainError
 from streamrl.messages import Role
 from streamrl.workers.run import Run
 
 NATS_START_SECONDS = 15
+MISTAKE_FILE = "STREAMRL_MISTAKE_FILE"
 
 
 def find_nats_server() -> str:
@@ -53,21 +57,43 @@ async def _run_nats(run: Run, program: str, port: int, token: str) -> None:
 async def _run_workers(run: Run, source: str, overrides: Sequence[str], bus_url: str) -> None:
     config = run.config
     environment = {URL_VARIABLES["bus.url"]: bus_url, URL_VARIABLES["store.url"]: config.store.url}
-    environment |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
     # Workers share the cores, and an idle OpenMP thread that spins takes them from the others.
     environment["OMP_WAIT_POLICY"] = os.environ.get("OMP_WAIT_POLICY", "PASSIVE")
     replicas = [(role, number) for role in Role for number in range(1, getattr(config.workers, role, 1) + 1)]
     workers = []
     for index, (role, number) in enumerate(replicas):
-        settings = [*overrides, f"metrics.port={config.metrics.port and config.metrics.port + index}"]
+        settings = [
+            *overrides,
+            "run.drain_seconds=0",
+            f"metrics.port={config.metrics.port and config.metrics.port + index}",
+        ]
         command = streamrl_command(["worker", role, source], settings)
-        if role is Role.LEARNER and (ranks := config.train.device.count(",") + 1) > 1:
-            # If one rank dies torchrun ends them all, and they are restarted together.
-            rendezvous = ["--master-addr=127.0.0.1", f"--master-port={_free_port()}"]
-            torchrun = [sys.executable, "-P", "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *rendezvous]
-            command = [*torchrun, "--no-python", *command]
         workers.append(keep_running(command, environment, run.folder.logs / f"{role}-{number}.log", may_finish=True))
     await all_of(*workers)
+
+
+async def run_ranks(config: Config, source: str, overrides: Sequence[str]) -> None:
+    """A rank for each of the learner's devices. If one dies, torchrun ends them all, and this process with them."""
+    rendezvous = [f"--nproc-per-node={config.train.device.count(',') + 1}", "--master-addr=127.0.0.1"]
+    command = [sys.executable, "-P", "-m", "torch.distributed.run", *rendezvous, f"--master-port={_free_port()}"]
+    command += ["--no-python", *streamrl_command(["worker", "learner", source], overrides)]
+    with NamedTemporaryFile("r") as mistake:
+        environment = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", MISTAKE_FILE: mistake.name}
+        async with child(command, environment, None, STOP_SECONDS + config.run.drain_seconds) as process:
+            code = await process.wait()
+        if code:
+            raise FatalError(message) if (message := mistake.read()) else TryAgainError("a rank of the learner died")
+
+
+@contextmanager
+def passing_on_mistakes() -> Iterator[None]:
+    """torchrun turns every exit code into 1, which a supervisor would answer with a restart."""
+    try:
+        yield
+    except FatalError as error:
+        if error.exit_code == FATAL_EXIT_CODE and (file := os.environ.get(MISTAKE_FILE)):
+            Path(file).write_text(str(error))
+        raise
 
 
 def _free_port() -> int:

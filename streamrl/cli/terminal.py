@@ -43,15 +43,16 @@ def duration(seconds: float | None) -> str:
     return f"{minutes // 60}:{minutes % 60:02d}:{rest:02d}"
 
 
-def configure_logging() -> None:
+def configure_logging(level: int = logging.WARNING) -> None:
+    readable = structlog.dev.ConsoleRenderer(colors=False, pad_level=False, repr_native_str=True)
     structlog.configure(
         processors=[
             structlog.contextvars.merge_contextvars,
             structlog.processors.add_log_level,
-            structlog.processors.TimeStamper("%Y-%m-%d %H:%M:%S"),
-            structlog.dev.ConsoleRenderer(colors=False, pad_level=False, repr_native_str=True),
+            structlog.processors.TimeStamper("%Y-%m-%dT%H:%M:%SZ"),
+            structlog.processors.JSONRenderer() if os.environ.get("STREAMRL_LOG") == "json" else readable,
         ],
-        wrapper_class=structlog.make_filtering_bound_logger(logging.INFO),
+        wrapper_class=structlog.make_filtering_bound_logger(level),
         # Looked up for each line, since the progress bar swaps stderr while it is shown.
         logger_factory=lambda: structlog.PrintLogger(sys.stderr),
     )

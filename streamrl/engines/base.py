@@ -64,6 +64,9 @@ class Sampler(Protocol):
     async def follow(self, version: int, folder: Path) -> None:
         """Serve these weights, unless newer ones are served already. Running rollouts continue."""
 
+    def versions(self) -> dict[str, int]:
+        """The version that each replica was last seen to hold."""
+
 
 class Advisor(Protocol):
     """A frozen model: messages in, text or probabilities out."""

@@ -15,6 +15,7 @@ from streamrl.modeling.tree import build_tree, split_by_budget
 from streamrl.rewards import advantages
 
 MICROBATCH_TOKENS = {"cuda": 8192, "cpu": 1024}
+PAPER_ACTIVATIONS = 28 * 2048
 # Recomputing keeps little more than each layer's input, so such a pass can hold several budgets.
 RECOMPUTED_BUDGETS = 5
 
@@ -69,10 +70,10 @@ class MiniBatch:
 
 
 def make_minibatches(
-    groups: Sequence[ScoredGroup], config: TrainConfig, ranks: Ranks, *, packed: bool = True
+    groups: Sequence[ScoredGroup], config: TrainConfig, ranks: Ranks, *, packed: bool = True, activations: int = 1
 ) -> list[MiniBatch]:
     device = ranks.device.torch
-    budget = config.microbatch_tokens or MICROBATCH_TOKENS[device.type]
+    budget = config.microbatch_tokens or default_budget(device, activations)
     minibatches = []
     for start in range(0, len(groups), config.minibatch_prompts):
         examples = [
@@ -86,6 +87,11 @@ def make_minibatches(
             filler = [MicroBatch([FILLER], device, counts=False) for _ in range(max(map(len, passes)) - len(parts))]
             minibatches.append(MiniBatch(parts + filler, tokens))
     return minibatches
+
+
+def default_budget(device: torch.device, activations: int) -> int:
+    """`activations` is the model's layers times its width. One that is larger than the paper's gets fewer tokens."""
+    return int(MICROBATCH_TOKENS[device.type] * min(1, PAPER_ACTIVATIONS / activations))
 
 
 def balance(examples: Sequence[Example], ranks: int) -> list[list[Example]]:

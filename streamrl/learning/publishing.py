@@ -2,9 +2,11 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch.func import functional_call
+from torch.overrides import TorchFunctionMode
 
 from streamrl.config import ModelConfig
 from streamrl.hub import model_folder
@@ -23,6 +25,12 @@ class Snapshot:
     probe: Probe | None
 
 
+class _InFp32(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args = [each.float() if torch.is_tensor(each) and each.dtype is torch.bfloat16 else each for each in args]
+        return func(*args, **kwargs or {})
+
+
 class Publisher:
     """`snapshot` needs the trainer to stand still; `write` can run beside the next step."""
 
@@ -38,8 +46,7 @@ class Publisher:
         if self._policy.engine != "local":
             logprobs, fp32 = self._logprobs(weights), self._device.dtype is torch.float32
             if self._bf16_noise is None:
-                other = cast_weights(weights, torch.bfloat16 if fp32 else torch.float32)
-                self._bf16_noise = distance(logprobs, self._logprobs(other))
+                self._bf16_noise = distance(logprobs, self._in_the_other_precision(weights, fp32))
             probe = Probe(version, self._probe_ids, logprobs, fp32, self._bf16_noise)
         return Snapshot({name: tensor.cpu() for name, tensor in weights.items()}, probe)
 
@@ -51,6 +58,13 @@ class Publisher:
             (probe.after(Probe.read(previous)) if previous and (previous / PROBE_FILE).exists() else probe).write(
                 folder
             )
+
+    def _in_the_other_precision(self, weights: NamedWeights, fp32: bool) -> list[float]:
+        if fp32:
+            return self._logprobs(cast_weights(weights, torch.bfloat16))
+        # Each weight is widened as it is used, since a whole fp32 copy of a large model would not fit.
+        with _InFp32():
+            return self._logprobs(weights)
 
     @torch.no_grad()
     def _logprobs(self, weights: NamedWeights) -> list[float]:

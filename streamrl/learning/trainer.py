@@ -83,7 +83,11 @@ class Trainer:
         )
 
     def minibatches(self, groups: Sequence[ScoredGroup]) -> list[MiniBatch]:
-        return make_minibatches(groups, self._config, self._ranks, packed=is_packed(self.model))
+        shape = self.model.config.get_text_config()
+        activations = shape.num_hidden_layers * shape.hidden_size
+        return make_minibatches(
+            groups, self._config, self._ranks, packed=is_packed(self.model), activations=activations
+        )
 
     def accumulate_gradients(self, minibatch: MiniBatch, start: dict[MicroBatch, Scores | None]) -> Counter[str]:
         """Backpropagate the mini-batch's token mean. Returns sums over its tokens."""

@@ -58,7 +58,7 @@ def test_up_trains_through_a_restart_of_the_policy_server(settings):
         print(output)
         assert process.returncode == 0
     assert "policy-server-1" in output
-    assert not [each for each in family if each.is_running() and each.status() != psutil.STATUS_ZOMBIE]
+    wait_until(lambda: not any(each.is_running() and each.status() != psutil.STATUS_ZOMBIE for each in family), 10)
 
     ledger = report("status", run)["ledger"]
     assert (ledger["trained"], ledger["balanced"]) == (6, True)

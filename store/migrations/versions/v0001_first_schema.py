@@ -14,7 +14,7 @@ HISTORY_KEYS = {
 VIEWS = {
     "trained_groups": """
         SELECT run_id, epoch, prompt_id, revision, step, policy_version, step - 1 - policy_version AS lag,
-               reward_mean, reward_std, job_key
+               reward_mean, reward_std, base_reward_mean, base_reward_std, constraint_reward_mean, job_key
         FROM jobs WHERE purpose = 'train' AND stage = 'done'
     """,
     "prompt_lineage": """
@@ -52,7 +52,7 @@ VIEWS = {
     "training_steps": """
         SELECT run_id, step, epoch, trained_groups, reward_mean, reward_variance, flat_fraction, truncated_fraction,
                lag, kl, entropy, clip_fraction, sampler_mismatch, loss, grad_norm, learning_rate, tokens, updates,
-               skipped_updates, seconds, idle_seconds, created_at
+               skipped_updates, base_reward, constraint_reward, constraint_depth, seconds, idle_seconds, created_at
         FROM steps
     """,
     "heldout_rewards": """
@@ -101,9 +101,10 @@ def _create_tables() -> None:
         "runs",
         sa.Column("run_id", sa.Text, nullable=False),
         sa.Column("settings", sa.JSON, nullable=False),
+        sa.Column("config", sa.JSON, nullable=False),
         sa.Column("start_digest", sa.Text),
         sa.Column("planned_steps", sa.Integer, nullable=False),
-        sa.Column("planned_groups", sa.Integer, nullable=False),
+        sa.Column("planned_groups", sa.BigInteger, nullable=False),
         sa.Column("state", sa.Text, nullable=False),
         sa.Column("reason", sa.Text),
         sa.Column("created_at", sa.DateTime(timezone=True), nullable=False),
@@ -128,6 +129,17 @@ def _create_tables() -> None:
         sa.PrimaryKeyConstraint("run_id", "step"),
     )
     op.create_table(
+        "heartbeats",
+        sa.Column("run_id", sa.Text, nullable=False),
+        sa.Column("process", sa.Text, nullable=False),
+        sa.Column("roles", sa.JSON, nullable=False),
+        sa.Column("metrics_url", sa.Text, nullable=False),
+        sa.Column("engines", sa.JSON, nullable=False),
+        sa.Column("seen_at", sa.DateTime(timezone=True), nullable=False),
+        sa.ForeignKeyConstraint(["run_id"], ["runs.run_id"]),
+        sa.PrimaryKeyConstraint("run_id", "process"),
+    )
+    op.create_table(
         "leases",
         sa.Column("run_id", sa.Text, nullable=False),
         sa.Column("role", sa.Text, nullable=False),
@@ -141,6 +153,7 @@ def _create_tables() -> None:
         sa.Column("prompt_id", sa.Text, nullable=False),
         sa.Column("split", sa.Text, nullable=False),
         sa.Column("position", sa.Integer, nullable=False),
+        sa.Column("first_epoch", sa.Integer, nullable=False),
         sa.Column("messages", sa.JSON, nullable=False),
         sa.ForeignKeyConstraint(["run_id"], ["runs.run_id"]),
         sa.PrimaryKeyConstraint("run_id", "prompt_id"),
@@ -169,6 +182,9 @@ def _create_tables() -> None:
         sa.Column("flat_fraction", sa.Double),
         sa.Column("truncated_fraction", sa.Double),
         sa.Column("lag", sa.Double),
+        sa.Column("base_reward", sa.Double),
+        sa.Column("constraint_reward", sa.Double),
+        sa.Column("constraint_depth", sa.Double),
         sa.Column("tokens", sa.Integer, nullable=False),
         sa.Column("updates", sa.Integer, nullable=False),
         sa.Column("skipped_updates", sa.Integer, nullable=False),
@@ -190,6 +206,7 @@ def _create_tables() -> None:
         sa.Column("run_id", sa.Text, nullable=False),
         sa.Column("version", sa.Integer, nullable=False),
         sa.Column("folder", sa.Text, nullable=False),
+        sa.Column("snapshot", sa.Text),
         sa.ForeignKeyConstraint(["run_id"], ["runs.run_id"]),
         sa.PrimaryKeyConstraint("run_id", "version"),
     )
@@ -210,6 +227,9 @@ def _create_tables() -> None:
         sa.Column("policy_version", sa.Integer),
         sa.Column("reward_mean", sa.Double),
         sa.Column("reward_std", sa.Double),
+        sa.Column("base_reward_mean", sa.Double),
+        sa.Column("base_reward_std", sa.Double),
+        sa.Column("constraint_reward_mean", sa.Double),
         sa.Column("updated_at", sa.DateTime(timezone=True), nullable=False),
         sa.ForeignKeyConstraint(["run_id", "prompt_id"], ["prompts.run_id", "prompts.prompt_id"]),
         sa.ForeignKeyConstraint(["run_id"], ["runs.run_id"]),

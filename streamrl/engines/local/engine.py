@@ -56,6 +56,9 @@ class LocalEngine:
         if version > self._decoder.version:
             await self._device.run(self._load, version, folder)
 
+    def versions(self) -> dict[str, int]:
+        return {"local": self._decoder.version}
+
     async def answer(self, question: Question) -> str:
         prompt_ids = await asyncio.to_thread(self._tokenizer.encode_chat, question.messages, think=question.think)
         self._check_fits(len(prompt_ids) + 1)

@@ -54,6 +54,7 @@ class ServerSampler:
         self._replicas = replicas
         self._run_id = run_id
         self._locks = locks
+        self._seen: dict[TokenServer, int] = {}
         # A server that has once matched to fp32's precision is held to that.
         self._exact: set[str] = set()
         self._turns = {server: asyncio.Lock() for server in replicas.servers}
@@ -84,6 +85,9 @@ class ServerSampler:
             self._version, self._folder = version, folder
             await all_of(*map(update, self._replicas.live))
 
+    def versions(self) -> dict[str, int]:
+        return {server.url: self._seen[server] for server in self._replicas.live if server in self._seen}
+
     async def _proven_label(self, server: TokenServer, oldest: int) -> Label:
         """The server's label, once it holds version `oldest` or a later one."""
         if (label := await self._own_label(server)) and label.version >= oldest:
@@ -100,14 +104,16 @@ class ServerSampler:
             await self._load(server, folder, claim, lineage)
             label = Label(self._run_id, lineage, version)
             await server.write_label(str(label))
+            self._seen[server] = version
             metrics.SERVER_VERSION.labels(server.url).set(version)
             return label
 
     async def _own_label(self, server: TokenServer) -> Label | None:
         label = Label.parse(await server.read_label())
-        if not label or label.run_id == self._run_id:
+        if label and label.run_id == self._run_id:
+            self._seen[server] = label.version
             return label
-        if label.run_id.startswith(DOCTOR):
+        if not label or label.run_id.startswith(DOCTOR):
             return None
         raise RunFailedError(
             f"{server.url} holds the weights of the run {label.run_id}; restart it if that run is over"
