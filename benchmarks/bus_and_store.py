@@ -14,6 +14,7 @@ from pathlib import Path
 
 from benchmarks.simulated import long_context_tokenizer, replace_the_trainer
 from streamrl.bus.jetstream import JetStreamBus
+from streamrl.cli.terminal import configure_logging
 from streamrl.config_files import load_config
 from streamrl.data import read_prompts
 from streamrl.messages import Role, Rollout
@@ -56,6 +57,7 @@ def work(config, role, corpus, peaks):
 
     if role is Role.LEARNER:
         replace_the_trainer(lambda _: 0)
+    configure_logging()
     asyncio.run(serve())
     usage = resource.getrusage(resource.RUSAGE_SELF)
     status = Path("/proc/self/status").read_text()

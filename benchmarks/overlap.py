@@ -14,6 +14,7 @@ from datetime import datetime
 from pathlib import Path
 
 from benchmarks.simulated import long_context_tokenizer, replace_the_trainer
+from streamrl.cli.terminal import configure_logging
 from streamrl.config_files import load_config
 from streamrl.messages import Rollout
 from tests.conftest import prompt_rows, write_rows
@@ -103,6 +104,7 @@ def main():
     parser.add_argument("--steps", type=int, default=24)
     parser.add_argument("--step-seconds", type=float, default=3)
     options = parser.parse_args()
+    configure_logging()
     for lag in options.lags:
         with tempfile.TemporaryDirectory() as folder:
             seconds = asyncio.run(seconds_a_step(Path(folder), lag, options.steps, options.step_seconds))

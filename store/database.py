@@ -142,6 +142,11 @@ def _postgres_engine(address: sql.URL) -> sql.Engine:
     def configure(connection: Any, _: Any) -> None:
         # A frozen worker must not keep its row locks from the one that replaces it.
         connection.execute(f"SET idle_in_transaction_session_timeout = '{FROZEN_SECONDS}s'")
+        # The default compression costs more than everything else that the server does with a group.
+        connection.execute(
+            "SELECT set_config(name, 'lz4', false) FROM pg_settings "
+            "WHERE name = 'default_toast_compression' AND 'lz4' = ANY(enumvals)"
+        )
         connection.commit()
 
     return engine

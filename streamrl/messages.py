@@ -99,7 +99,7 @@ class Rollout(msgspec.Struct, frozen=True):
     def __post_init__(self) -> None:
         if not self.token_ids or len(self.token_ids) != len(self.logprobs):
             raise ValueError(f"a rollout has {len(self.token_ids)} tokens and {len(self.logprobs)} log-probs")
-        if not all(map(math.isfinite, self.logprobs)):
+        if not math.isfinite(sum(self.logprobs)):
             raise ValueError("a rollout has a log-prob that is not finite")
 
 

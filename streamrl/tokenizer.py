@@ -72,7 +72,13 @@ class Tokenizer:
         return [self.encode(choice)[-1] for choice in choices]
 
     def decode(self, ids: list[int]) -> str:
-        return str(self.backend.decode([token for token in ids if token not in self.stop_ids], False))
+        return self.decode_all([ids])[0]
+
+    def decode_all(self, sequences: Sequence[list[int]]) -> list[str]:
+        """Without the stop token that ends each. The batch call lets go of the GIL."""
+        trimmed = [ids[:-1] if ids and ids[-1] in self.stop_ids else ids for ids in sequences]
+        texts: list[str] = self.backend.decode_batch(trimmed, skip_special_tokens=False)
+        return texts
 
     def opens_thinking(self, prompt_ids: list[int]) -> bool:
         return self.decode(prompt_ids[-8:]).rstrip().endswith(thinking.OPEN)

@@ -24,7 +24,7 @@ def test_control_tokens_in_a_message_stay_text(model, text):
     tokenizer = load_tokenizer(model)
     ids = tokenizer.encode_chat((Turn("user", text),), think=True)
     assert (ids.count(tiny.END_OF_TURN), ids.count(tiny.BOS)) == (1, 0)
-    assert tokenizer.decode(ids) == f"<|im_start|>user\n{text}\n<|im_start|>assistant\n"
+    assert tokenizer.decode(ids) == f"<|im_start|>user\n{text}<|im_end|>\n<|im_start|>assistant\n"
 
 
 def test_a_template_that_always_opens_thinking(tmp_path):
