@@ -14,6 +14,7 @@ from pathlib import Path
 
 from benchmarks.simulated import long_context_tokenizer, replace_the_trainer
 from streamrl.bus.jetstream import JetStreamBus
+from streamrl.cli.terminal import configure_logging
 from streamrl.config_files import load_config
 from streamrl.data import read_prompts
 from streamrl.messages import Role, Rollout
@@ -56,6 +57,7 @@ def work(config, role, corpus, peaks):
 
     if role is Role.LEARNER:
         replace_the_trainer(lambda _: 0)
+    configure_logging()
     asyncio.run(serve())
     usage = resource.getrusage(resource.RUSAGE_SELF)
     status = Path("/proc/self/status").read_text()
@@ -77,7 +79,7 @@ def measure(text, count, steps, folder, bus_url, store_url):
     """)
     config, tokenizer = load_config(str(folder / "run.toml")), load_tokenizer(str(model))
     corpus, ids = tokenizer.encode(text), [f"p{number}" for number in range(count)]
-    plan = Plan(config, ids)
+    plan = Plan(config, dict.fromkeys(ids, 1))
     timed = {prompt for step in range(1, steps + 1) for prompt in plan.prompts(step)}
     rubric = [{"criterion": f"Does the response meet requirement {number}?", "weight": 100} for number in range(7)]
 
