@@ -1,6 +1,6 @@
 import asyncio
 import secrets
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 
 import pytest
 
@@ -102,3 +102,19 @@ async def test_it_recovers_from_a_server_that_lost_its_storage(tmp_path):
                 await bus.put(Role.JUDGE, JOBS[0])
                 await asyncio.sleep(0.2)
             assert taking.result().job == JOBS[0]
+
+
+async def test_a_cancellation_that_the_client_drops_still_ends_the_task(nats):
+    async def deaf_fetch(*_, **__):
+        with suppress(asyncio.CancelledError):
+            await asyncio.sleep(60)
+        raise TimeoutError
+
+    async with aclosing(await connect(nats)) as bus:
+        await assert_empty(bus)
+        bus._consumers[Role.JUDGE].fetch = deaf_fetch
+        taking = asyncio.create_task(bus.take(Role.JUDGE))
+        await asyncio.sleep(0.05)
+        taking.cancel()
+        await asyncio.wait([taking], timeout=5)
+        assert taking.cancelled()

@@ -58,7 +58,7 @@ def position(cluster):
 def seconds_until(cluster, condition, limit):
     started = time.monotonic()
     while not condition():
-        assert time.monotonic() - started < limit, position(cluster)
+        assert time.monotonic() - started < limit, (position(cluster), cluster.workers)
         cluster.supervise(0.1)
     return time.monotonic() - started
 

@@ -31,6 +31,8 @@ async def _schedule(worker: Worker, bell: Doorbell, wandb: WandbLog | None) -> N
             await _send(worker, await store.write(jobs.issue, lease, due))
         else:
             await bell.wait()
+            # A scheduler that was replaced may never again find a job to issue, and must still leave.
+            await store.write(runs.check_lease, lease)
     if wandb:
         await wandb.catch_up(last=True)
     await store.write(runs.finish, lease)

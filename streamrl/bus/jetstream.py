@@ -39,12 +39,19 @@ STREAM = api.StreamConfig(
 log = structlog.get_logger()
 
 
+def _honour_cancellation() -> None:
+    """nats-py drops a cancellation that arrives together with a reply, and the task would then never end."""
+    if (task := asyncio.current_task()) and task.cancelling():
+        raise asyncio.CancelledError
+
+
 @contextmanager
 def _losable(action: str) -> Iterator[None]:
     try:
         yield
     except (nats.errors.Error, TimeoutError) as error:
         log.warning(f"NATS: could not {action}; the store will make up for it", error=first_line(error))
+    _honour_cancellation()
 
 
 def _tls(config: BusConfig) -> ssl.SSLContext | None:
@@ -172,6 +179,8 @@ class JetStreamBus:
                 log.warning("NATS: could not fetch a job; trying again", error=first_line(error))
                 declared = False
                 await asyncio.sleep(1)
+            finally:
+                _honour_cancellation()
         raise ConnectionError(f"NATS closed the connection: {self._client.last_error}")
 
     async def _declare(self, role: Role) -> None:

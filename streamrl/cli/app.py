@@ -1,6 +1,7 @@
 """The commands. Each imports what it needs, so that --help and the reports start at once."""
 
 import re
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
@@ -194,6 +195,8 @@ def model(run: RunPath, out: NewFolder, step: Step = None) -> None:
 def main() -> None:
     from streamrl.cli import terminal
 
+    # A model's text must not crash a command on a terminal that cannot show it.
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     terminal.configure_logging()
     try:
         app(prog_name="streamrl")

@@ -63,7 +63,7 @@ def fork(path: Path, out: Path, step: int | None) -> None:
     # Apart from null, which is only ever a default, a JSON value is TOML too.
     lines = [f"{key} = {json.dumps(value, ensure_ascii=False)}" for key, value in changed.items()]
     origin = f"# From step {step} of {RunFolder(path).path}. Add any bus.url, store.url, server_args and api_fields."
-    (out / "fork.toml").write_text("\n".join([origin, *lines, ""]))
+    (out / "fork.toml").write_text("\n".join([origin, *lines, ""]), encoding="utf-8")
     say(f"Next: streamrl train {out / 'fork.toml'}")
 
 

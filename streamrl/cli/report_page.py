@@ -45,7 +45,7 @@ def write_report(path: Path, out: Path) -> None:
     }
     training = {title: partial(_curves, steps, "step", series) for title, series in CURVES.items()}
     template = Environment(autoescape=True, undefined=StrictUndefined).from_string(
-        Path(__file__).with_suffix(".html").read_text()
+        Path(__file__).with_suffix(".html").read_text(encoding="utf-8")
     )
     page = template.render(
         progress=progress,
