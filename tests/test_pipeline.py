@@ -13,7 +13,7 @@ from streamrl.errors import RunFailedError
 from streamrl.learning.trainer import Trainer
 from streamrl.messages import Role
 from streamrl.modeling.weights import named_weights
-from streamrl.store import results, training
+from streamrl.store import training
 from streamrl.tokenizer import load_tokenizer
 from streamrl.workers import scheduler, worker
 from streamrl.workers.run import open_run
@@ -171,7 +171,7 @@ async def test_seeds_differ_within_and_between_groups_and_repeat_with_the_run(co
     assert len(set(first)) == len(first) == 16 * (4 + 2)
 
 
-async def test_the_learner_gets_the_sampled_ids_and_the_judge_no_thinking(configure, model):
+async def test_the_learner_gets_the_sampled_ids_and_the_judge_no_thinking(configure, model, monkeypatch):
     tokenizer = load_tokenizer(model)
     ids = [*tokenizer.encode("<think>secret</think>a"), *tokenizer.encode("b")]
     assert tokenizer.encode(tokenizer.decode(ids)) != ids
@@ -181,12 +181,10 @@ async def test_the_learner_gets_the_sampled_ids_and_the_judge_no_thinking(config
             return [type(each)(ids, [-1.0] * len(ids), 0, False) for each in await super().sample(*arguments)]
 
     engines, config = ScriptedEngines(Thinker()), configure(judge__kind="reasoning", train__max_steps=1)
-    run = open_run(config)
-    working = asyncio.create_task(run_to_end(config, engines, [role for role in Role if role is not Role.LEARNER]))
-    await until(lambda: column(run, "SELECT job_key FROM jobs WHERE stage = 'learner'"))
-    working.cancel()
-    scored = await run.store.read(results.scored_group, column(run, "SELECT job_key FROM token_payloads")[0])
-    assert scored.group.rollouts[0].token_ids == ids
+    trained, step = [], Trainer.step
+    monkeypatch.setattr(Trainer, "step", lambda self, n, groups: trained.extend(groups) or step(self, n, groups))
+    await run_to_end(config, engines)
+    assert {tuple(each.token_ids) for scored in trained for each in scored.group.rollouts} == {tuple(ids)}
     assert not any("secret" in question.messages[0].content for question in engines.frozen.questions)
 
 

@@ -44,6 +44,8 @@ def duration(seconds: float | None) -> str:
 
 
 def configure_logging(level: int = logging.WARNING) -> None:
+    # It warns, in plain text, each time that a TLS connection closes.
+    logging.getLogger("asyncio").setLevel(logging.ERROR)
     readable = structlog.dev.ConsoleRenderer(colors=False, pad_level=False, repr_native_str=True)
     structlog.configure(
         processors=[
