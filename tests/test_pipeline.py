@@ -140,13 +140,13 @@ async def test_an_outage_stops_the_run_and_a_resume_loses_nothing(configure, mod
 
 
 async def test_time_spent_behind_other_jobs_is_not_held_against_a_job(configure, model):
-    engine = asyncio.Lock()
+    finishes = iter(range(8, 0, -1))
 
     async def one_at_a_time():
-        async with engine:
-            await asyncio.sleep(0.3)
+        # The first to arrive is the last to be served.
+        await asyncio.sleep(0.4 * next(finishes))
 
-    config = configure(run__job_seconds=1, run__job_attempts=1, tutor__trigger="none", train__epochs=1)
+    config = configure(run__job_seconds=2, run__job_attempts=1, tutor__trigger="none", train__epochs=1)
     assert_each_trained_once(await run_to_end(config, ScriptedEngines(sampler_that(model, "", one_at_a_time))))
 
 

@@ -34,7 +34,7 @@ class Worker:
     bus: Bus
     engines: Engines
     shift: Shift
-    _deadlines: list[asyncio.Timeout] = field(default_factory=list)
+    _restarts_left: dict[asyncio.Timeout, int] = field(default_factory=dict)
 
     def seed(self, *parts: str | int) -> int:
         return derive_seed(self.run.config.run.seed, self.role.value, *parts)
@@ -96,16 +96,21 @@ class Worker:
 
     @asynccontextmanager
     async def _deadline(self, seconds: float) -> AsyncIterator[None]:
-        """Jobs queue inside an engine, so a job's clock starts again whenever one ahead of it finishes."""
+        """Jobs queue inside an engine, in any order, so a job's clock starts again when another finishes.
+
+        That happens only as often as there can be jobs ahead of it, so one that hangs still runs out.
+        """
+        config = self.run.config
         async with asyncio.timeout(seconds) as deadline:
-            self._deadlines.append(deadline)
+            self._restarts_left[deadline] = max(config.policy.jobs, config.judge.jobs, config.tutor.jobs)
             try:
                 yield
-                for later in self._deadlines[self._deadlines.index(deadline) + 1 :]:
-                    if not later.expired():
-                        later.reschedule(asyncio.get_running_loop().time() + seconds)
+                for other, left in self._restarts_left.items():
+                    if left and not other.expired():
+                        self._restarts_left[other] -= 1
+                        other.reschedule(asyncio.get_running_loop().time() + seconds)
             finally:
-                self._deadlines.remove(deadline)
+                del self._restarts_left[deadline]
 
 
 class Doorbell:
