@@ -16,6 +16,7 @@ from streamrl.config import MODEL_ROLES, Config, JudgeConfig, ModelConfig
 from streamrl.errors import FatalError, suggest
 
 PRESETS = {path.stem: path for path in (Path(__file__).parent / "presets").glob("*.toml")}
+DATA_SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet", ".csv", ".tsv", ".txt", ".gz")
 URL_VARIABLES = {"bus.url": "STREAMRL_BUS_URL", "store.url": "STREAMRL_STORE_URL"}
 REQUIRED = ("data.path", "policy.model", "judge.model")
 # A tutor with the judge's model, and no place of its own, shares the judge's engine.
@@ -180,6 +181,15 @@ def _read_value(key: str, value: Any, base: Path) -> Any:
         raise FatalError(f"bad value for {key}: {value!r}; {problem}") from None
     if value and (setting.path or key.endswith(".model")):
         path = (base / Path(value).expanduser()).resolve()
+        if key.startswith("data."):
+            return data_source(value, base)
         if setting.path or path.is_dir():
             return str(path)
     return value
+
+
+def data_source(name: str, base: Path) -> str:
+    """An absolute path, or else the name of a data set on the hub."""
+    path = (base / Path(name).expanduser()).resolve()
+    on_hub = re.fullmatch(r"\w[\w.-]*/[\w.-]+(:.+)?", name) and not name.lower().endswith(DATA_SUFFIXES)
+    return name if on_hub and not path.exists() else str(path)

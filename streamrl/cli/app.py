@@ -8,6 +8,8 @@ from typing import Annotated
 
 import typer
 
+from streamrl.cli.commands import check, data, evaluate, fit
+from streamrl.cli.commands.options import Json, Overrides, RunPath, Source, Step
 from streamrl.config import MODEL_ROLES
 from streamrl.errors import FatalError, suggest
 from streamrl.messages import Role
@@ -18,17 +20,8 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-export = typer.Typer(help="Take results out of a run.", no_args_is_help=True)
-app.add_typer(export, name="export")
-data = typer.Typer(help="Work with prompts.", no_args_is_help=True)
-app.add_typer(data, name="data")
-
-Source = Annotated[str, typer.Argument(metavar="CONFIG", help="A TOML file, or a preset: quickstart, paper or fast.")]
-Overrides = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a setting.")]
-RunPath = Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder.")]
-Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-Step = Annotated[int | None, typer.Option(help="Default: the latest.")]
-NewFolder = Annotated[Path, typer.Argument(help="A new or empty folder.")]
+for commands in (data, evaluate, check, fit):
+    app.add_typer(commands.app)
 
 
 def _numbered(name: str, roles: Sequence[str]) -> tuple[str, int]:
@@ -156,22 +149,6 @@ def report(run: RunPath, out: Annotated[Path | None, typer.Option(help="Default:
 
 
 @app.command()
-def fork(run: RunPath, out: NewFolder, step: Step = None) -> None:
-    """Set up a new run from one step's weights and prompts."""
-    from streamrl.cli import exporting
-
-    exporting.fork(run, out, step)
-
-
-@data.command()
-def add(run: RunPath, file: Annotated[Path, typer.Argument(help="Prompts, as JSONL.")]) -> None:
-    """Add prompts to a run, live or not. They join from the next epoch that is not yet under way."""
-    from streamrl.cli.adding import add_prompts
-
-    add_prompts(run, file)
-
-
-@app.command()
 def lineage(
     run: RunPath,
     prompt: Annotated[str | None, typer.Argument(help="A prompt's id.")] = None,
@@ -182,14 +159,6 @@ def lineage(
     from streamrl.cli import reporting
 
     reporting.lineage(run, prompt, limit, json)
-
-
-@export.command()
-def model(run: RunPath, out: NewFolder, step: Step = None) -> None:
-    """Write a step's weights as a standard Hugging Face model folder."""
-    from streamrl.cli.exporting import export_model
-
-    export_model(run, out, step)
 
 
 def main() -> None:

@@ -1,0 +1,1 @@
+"""The commands' arguments. Each command imports what it needs, so that --help and the reports start at once."""

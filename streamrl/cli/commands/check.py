@@ -1,0 +1,5 @@
+"""Commands that try a judge or a tutor before a run."""
+
+import typer
+
+app = typer.Typer()

@@ -1,0 +1,5 @@
+"""Commands that measure models and compare runs."""
+
+import typer
+
+app = typer.Typer()

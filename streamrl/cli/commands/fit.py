@@ -1,0 +1,5 @@
+"""Commands that fine-tune a model on examples."""
+
+import typer
+
+app = typer.Typer()
