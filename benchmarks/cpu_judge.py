@@ -12,7 +12,7 @@ from streamrl.config import JudgeConfig
 from streamrl.engines.base import Sampling
 from streamrl.engines.local.engine import LocalEngine
 from streamrl.judges import grade, make_judge
-from streamrl.prompts import Revision, Turn
+from streamrl.prompts import Turn
 from streamrl.rubrics import Criterion
 from streamrl.templating import load_templates
 
@@ -35,7 +35,7 @@ async def main():
         )
         answers = [plain.tokenizer.decode(rollout.token_ids).strip() for rollout in rollouts]
         started = time.perf_counter()
-        verdicts = await grade(judge, Revision("p", 0, messages, rubric), answers, 0)
+        verdicts = await grade(judge, messages, rubric, answers, 0)
         seconds += time.perf_counter() - started
         scores = torch.tensor([[verdict.score for verdict in row] for row in verdicts])
         worst = max(worst, (scores - plain.scores(prompt, answers)).abs().max().item())

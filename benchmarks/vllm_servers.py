@@ -25,7 +25,7 @@ from streamrl.learning.publishing import Publisher
 from streamrl.learning.ranks import join_ranks
 from streamrl.learning.trainer import Trainer
 from streamrl.modeling.tree import build_tree
-from streamrl.prompts import Revision, Turn
+from streamrl.prompts import Turn
 from streamrl.rubrics import Criterion
 from streamrl.templating import load_templates
 from streamrl.tokenizer import load_tokenizer
@@ -80,9 +80,7 @@ async def judging(config, engines, corpus, _):
         return tokenizer.decode(corpus[at : at + tokens]).strip()
 
     groups = [(text(400), [text(700) for _ in range(3)]) for _ in range(2)]
-    await asyncio.gather(
-        *(grade(judge, Revision("p", 0, (Turn("user", prompt),), rubric), answers, 0) for prompt, answers in groups)
-    )
+    await asyncio.gather(*(grade(judge, (Turn("user", prompt),), rubric, answers, 0) for prompt, answers in groups))
     cases = [
         judge.template.fill(prompt=p, response=a, criterion=c)
         for p, answers in groups

@@ -4,10 +4,8 @@ import json
 from itertools import groupby
 from operator import attrgetter
 
-import msgspec
-
 from streamrl.config import Config
-from streamrl.config_files import REQUIRED, SETTINGS
+from streamrl.config_files import FUNCTION_KEYS, REQUIRED, SETTINGS
 
 INTRODUCTION = """\
 # Configuration
@@ -15,6 +13,7 @@ INTRODUCTION = """\
 <!-- Written by `make docs` from streamrl/config.py. -->
 
 `CONFIG` is a TOML file or a preset's name. `--set key=value` overrides it, and an empty value unsets a key.
+A file that starts with `extends = "paper"`, or another preset or file, takes its settings but for `run.dir`.
 Paths in a file are relative to that file; paths on the command line, to the current folder.
 
 A setting marked **fixed** shapes the result, so a run refuses to resume with another value.
@@ -24,10 +23,9 @@ A setting marked **fixed** shapes the result, so a run refuses to resume with an
 def row(key: str) -> str:
     setting, default = SETTINGS[key], attrgetter(key)(Config())
     shown = "required" if key in REQUIRED else "" if default in (None, "", ()) else f"`{json.dumps(default)}`"
-    choices = [
-        choice for choice in msgspec.json.schema(setting.type).get("enum", ()) if choice not in setting.description
-    ]
-    listed = f" One of {', '.join(f'`{choice}`' for choice in choices)}." if choices else ""
+    choices = [f"`{choice}`" for choice in setting.choices if f"`{choice}`" not in setting.description]
+    choices += ["or [a function](python.md)"] * (key in FUNCTION_KEYS)
+    listed = f" One of {', '.join(choices)}." if choices else ""
     return f"| `{key}` | {shown} | {'fixed' * setting.fixed} | {setting.description}{listed} |"
 
 

@@ -17,7 +17,9 @@ def by_verdict(tx: Transaction) -> list[Row]:
     means = func.avg(jobs.c.reward_mean).label("mean"), func.avg(jobs.c.reward_std).label("std")
     query = tx.select(examinations, mastered, func.count().label("groups"), *means).join(jobs, earlier)
     query = query.where(
-        examinations.c.outcome != Outcome.FAILED, jobs.c.purpose == Purpose.TRAIN, jobs.c.stage == Stage.DONE
+        examinations.c.outcome.not_in([Outcome.FAILED, Outcome.RETIRED]),
+        jobs.c.purpose == Purpose.TRAIN,
+        jobs.c.stage == Stage.DONE,
     )
     return tx.rows(query.group_by("mastered").order_by("mastered"))
 
@@ -25,12 +27,14 @@ def by_verdict(tx: Transaction) -> list[Row]:
 def by_depth(tx: Transaction) -> list[Row]:
     """The reward on the seed's own criteria, for each number of constraints."""
     means = func.avg(jobs.c.base_reward_mean).label("mean"), func.avg(jobs.c.base_reward_std).label("std")
-    query = tx.select(jobs, "revision", func.count().label("groups"), *means, purpose=Purpose.TRAIN, stage=Stage.DONE)
-    return tx.rows(query.group_by("revision").order_by("revision"))
+    query = tx.select(
+        jobs, "constraints", func.count().label("groups"), *means, purpose=Purpose.TRAIN, stage=Stage.DONE
+    )
+    return tx.rows(query.group_by("constraints").order_by("constraints"))
 
 
 def lineages(tx: Transaction, longest: int) -> dict[str, list[Row]]:
-    """A revision's text is the seed's prompt, or the constraint that it adds."""
+    """A revision's text is the constraint that it adds or retires, or else the whole prompt."""
     tx.take_long()
     view = prompt_lineage
     text = func.substr(func.coalesce(view.c.constraint_text, view.c.prompt_text), 1, longest).label("text")
@@ -44,8 +48,12 @@ def lineages(tx: Transaction, longest: int) -> dict[str, list[Row]]:
     reasons = {(prompt_id, revision + 1): reasoning for prompt_id, revision, reasoning in tx.connection.execute(made)}
     found: dict[str, list[Row]] = {}
     for row in tx.rows(
-        tx.select(view, "prompt_id", "revision", text, "step", "reward_mean", "reward_std").order_by("revision")
+        tx.select(view, "prompt_id", "revision", "edit", "reason", text, "step", "reward_mean", "reward_std").order_by(
+            "revision"
+        )
     ):
         prompt_id = row.pop("prompt_id")
-        found.setdefault(prompt_id, []).append(row | {"reasoning": reasons.get((prompt_id, row["revision"]))})
+        found.setdefault(prompt_id, []).append(
+            row | {"reasoning": row.pop("reason") or reasons.get((prompt_id, row["revision"]))}
+        )
     return found

@@ -4,6 +4,7 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 from sqlalchemy import func
 
 from streamrl.messages import Job
@@ -11,7 +12,7 @@ from streamrl.prompts import Conversation, Prompt, Revision, Split, as_text
 from streamrl.rubrics import Rubric
 from streamrl.store.database import Transaction
 from streamrl.store.schema import examinations, prompt_revisions, prompts
-from streamrl.tutoring import Examination
+from streamrl.tutoring import Examination, Outcome
 
 IDS_A_QUERY = 10_000
 
@@ -53,11 +54,6 @@ def as_of(tx: Transaction, split: Split, step: int) -> list[Prompt]:
     return msgspec.convert(list(found.values()), list[Prompt])
 
 
-def base_criteria(tx: Transaction, prompt_id: str) -> int:
-    """How many criteria the seed has. They come first in every revision."""
-    return len(tx.value(tx.select(prompt_revisions, "rubric", prompt_id=prompt_id, revision=0)))
-
-
 def seed_messages(tx: Transaction, prompt_id: str) -> Conversation:
     messages: Conversation = msgspec.convert(
         tx.value(tx.select(prompts, "messages", prompt_id=prompt_id)), Conversation
@@ -66,13 +62,22 @@ def seed_messages(tx: Transaction, prompt_id: str) -> Conversation:
 
 
 def add_seed(tx: Transaction, prompt_id: str, rubric: Rubric) -> None:
-    seed = Revision(prompt_id, 0, seed_messages(tx, prompt_id), rubric)
-    tx.insert(prompt_revisions, [_revision_row(seed, 0, None)])
+    add_revision(tx, Revision(prompt_id, 0, seed_messages(tx, prompt_id), rubric), 0, None)
 
 
 def revision_of(tx: Transaction, job: Job) -> Revision:
-    [row] = tx.rows(tx.select(prompt_revisions, prompt_id=job.prompt_id, revision=job.revision))
+    return revision_at(tx, job.prompt_id, job.revision or 0)
+
+
+def revision_at(tx: Transaction, prompt_id: str, number: int) -> Revision:
+    [row] = tx.rows(tx.select(prompt_revisions, prompt_id=prompt_id, revision=number))
     return msgspec.convert(row | {"number": row["revision"], "constraint": row["constraint_text"]}, Revision)
+
+
+def lock_latest(tx: Transaction, prompt_id: str) -> int | None:
+    """The prompt's latest revision, which nobody else can extend until this transaction ends."""
+    tx.value(tx.select(prompts, "position", prompt_id=prompt_id).with_for_update(key_share=True))
+    return latest_revisions(tx, [prompt_id]).get(prompt_id)
 
 
 def latest_revisions(tx: Transaction, ids: Collection[str]) -> dict[str, int]:
@@ -85,10 +90,9 @@ def latest_revisions(tx: Transaction, ids: Collection[str]) -> dict[str, int]:
     return latest
 
 
-def add_examination(
-    tx: Transaction, job: Job, examination: Examination, pair: Sequence[str], policy_version: int | None
-) -> None:
-    advice = examination.advice
+def add_examination(tx: Transaction, job: Job, examination: Examination, policy_version: int | None) -> None:
+    if examination.revision and lock_latest(tx, job.prompt_id) != job.revision:
+        examination = replace(examination, outcome=Outcome.REFUSED, reason="the prompt was changed meanwhile")
     row = {
         "job_key": job.key,
         "prompt_id": job.prompt_id,
@@ -96,13 +100,17 @@ def add_examination(
         "round": job.round,
         "step": job.step,
         "outcome": examination.outcome,
-        "reasoning": advice and advice.reasoning,
-        "constraint_text": advice and advice.constraint,
+        "reasoning": examination.reasoning,
+        "constraint_text": examination.proposal and examination.proposal.constraint,
         "reason": examination.reason,
     }
-    tx.insert(examinations, [row | dict(zip(("response_a", "response_b"), pair, strict=False))])
+    tx.insert(examinations, [row | dict(zip(("response_a", "response_b"), examination.pair, strict=False))])
     if examination.revision:
-        tx.insert(prompt_revisions, [_revision_row(examination.revision, job.step, policy_version)])
+        add_revision(tx, examination.revision, job.step, policy_version)
+
+
+def add_revision(tx: Transaction, revision: Revision, step: int, policy_version: int | None) -> None:
+    tx.insert(prompt_revisions, [_revision_row(revision, step, policy_version)])
 
 
 def _revision_row(revision: Revision, step: int, policy_version: int | None) -> dict[str, Any]:
@@ -114,6 +122,8 @@ def _revision_row(revision: Revision, step: int, policy_version: int | None) -> 
         "prompt_text": as_text(revision.messages),
         "messages": revision.messages,
         "rubric": revision.rubric,
+        "constraints": revision.constraints,
+        "reason": revision.reason,
         "step": step,
         "policy_version": policy_version,
     }

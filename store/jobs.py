@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 from sqlalchemy import func
 
-from streamrl.messages import ROUTES, SETTLED, Job, Purpose, Stage
+from streamrl.messages import SETTLED, Job, Purpose, Stage
 from streamrl.store import history
 from streamrl.store.database import Transaction
 from streamrl.store.runs import Lease, check_lease
@@ -61,6 +61,12 @@ def last_step(tx: Transaction) -> int:
     return tx.value(tx.select(jobs, func.max(jobs.c.step))) or 0
 
 
+def next_open_step(tx: Transaction, prompt_id: str) -> int:
+    """The first step whose group may still be sampled from a new revision of the prompt."""
+    steps = tx.pairs(tx.select(jobs, "purpose", func.max(jobs.c.step), prompt_id=prompt_id).group_by("purpose"))
+    return int(max(steps.get(Purpose.TRAIN, 0) + 1, steps.get(Purpose.EXAMINE, 0)))
+
+
 def blocking_stage(tx: Transaction) -> Stage | None:
     """What the earliest unfinished step waits for. The learner is to blame only when nothing else is."""
     query = tx.select(jobs, "stage").where(jobs.c.stage.in_(ACTIVE))
@@ -91,7 +97,7 @@ def advance(tx: Transaction, job: Job, stage: Stage, **values: Any) -> bool:
 def drop(tx: Transaction, job: Job, stage: Stage, reason: str) -> bool:
     dropped = bool(tx.update(jobs, {"stage": Stage.DROPPED, "reason": reason}, job_key=job.key, stage=stage))
     if dropped and job.purpose is Purpose.EXAMINE:
-        history.add_examination(tx, job, Examination(Outcome.FAILED, reason=reason), (), None)
+        history.add_examination(tx, job, Examination(Outcome.FAILED, reason=reason), None)
     return dropped
 
 
@@ -103,4 +109,4 @@ def record_failure(tx: Transaction, job: Job, stage: Stage, reason: str, limit: 
 
 def _first_stage(job: Job) -> Stage:
     lacks_rubric = job.revision is None and job.purpose is not Purpose.RUBRIC
-    return Stage.DROPPED if lacks_rubric else ROUTES[job.purpose][0]
+    return Stage.DROPPED if lacks_rubric else job.stages[0]

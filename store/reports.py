@@ -91,11 +91,10 @@ def steps_after(tx: Transaction, step: int) -> list[Row]:
     return tx.rows(tx.select(steps).where(steps.c.step > step).order_by(steps.c.step))
 
 
-def constraints_after(tx: Transaction, step: int) -> list[Row]:
+def revisions_after(tx: Transaction, step: int) -> list[Row]:
     """Those that are first trained on after `step`."""
-    table = prompt_revisions
-    query = tx.select(table, "prompt_id", "revision", "step", "constraint_text").where(table.c.step > step)
-    return tx.rows(query.order_by(table.c.created_at))
+    table, columns = prompt_revisions, ("prompt_id", "revision", "step", "edit", "constraint_text")
+    return tx.rows(tx.select(table, *columns).where(table.c.step > step).order_by(table.c.created_at))
 
 
 def rounds(tx: Transaction) -> list[Row]:
@@ -118,7 +117,14 @@ def heldout_sample(tx: Transaction, version: int) -> Row | None:
 def lineage(tx: Transaction, prompt_id: str) -> list[Row]:
     """Each revision, with the examination that made it."""
     query = tx.select(
-        tutor_examinations, "revision", "reasoning", "response_a", "response_b", prompt_id=prompt_id, outcome="modified"
+        tutor_examinations,
+        "revision",
+        "reasoning",
+        "reason",
+        "response_a",
+        "response_b",
+        prompt_id=prompt_id,
+        outcome="modified",
     )
     origins = {row.pop("revision") + 1: row for row in tx.rows(query)}
     rows = tx.rows(tx.select(prompt_lineage, prompt_id=prompt_id).order_by(prompt_lineage.c.revision))

@@ -1,13 +1,15 @@
 """What each stage produces. A result is saved in the same transaction that moves its job on."""
 
 from collections.abc import Sequence
+from statistics import fmean
 
 import msgspec
 from sqlalchemy import bindparam
 
 from streamrl.messages import Group, Job, Purpose, ScoredGroup, Stage
+from streamrl.prompts import Revision
 from streamrl.rewards import mean_and_std
-from streamrl.rubrics import Rubric, Verdict, reward
+from streamrl.rubrics import EMPTY, PASS_MARK, Grades, Rubric, reward
 from streamrl.store import history, jobs, schema
 from streamrl.store.database import Transaction
 from streamrl.store.schema import responses, token_payloads
@@ -22,7 +24,7 @@ def save_rubric(tx: Transaction, job: Job, rubric: Rubric) -> None:
 
 
 def save_rollouts(tx: Transaction, job: Job, group: Group, texts: Sequence[str], answers: Sequence[str]) -> None:
-    if job.purpose is Purpose.EVALUATE and group.version != job.min_version:
+    if job.purpose is Purpose.EVALUATE and job.step == 0 and group.version:
         jobs.drop(tx, job, Stage.ROLLOUT, f"it was sampled from version {group.version}")
     if not jobs.advance(tx, job, Stage.ROLLOUT, policy_version=group.version):
         return
@@ -36,22 +38,20 @@ def save_rollouts(tx: Transaction, job: Job, group: Group, texts: Sequence[str],
         tx.insert(token_payloads, [{"job_key": job.key, "step": job.step, "payload": msgspec.msgpack.encode(group)}])
 
 
-def answers(tx: Transaction, job: Job) -> list[str]:
-    return tx.values(tx.select(responses, "answer", job_key=job.key).order_by(responses.c.response))
+def answers_and_cuts(tx: Transaction, job: Job) -> tuple[list[str], list[bool]]:
+    rows = tx.rows(tx.select(responses, "answer", "truncated", job_key=job.key).order_by(responses.c.response))
+    return [row["answer"] for row in rows], [row["truncated"] for row in rows]
 
 
-def save_verdicts(tx: Transaction, job: Job, rubric: Rubric, verdicts: Sequence[Sequence[Verdict]]) -> None:
-    rewards = [reward(rubric, row) for row in verdicts]
-    needed = 2 if job.purpose is Purpose.TRAIN else 1
+def save_grades(tx: Transaction, job: Job, revision: Revision, grades: Grades) -> None:
+    rubric, verdicts, rewards = grades.rubric, grades.verdicts, grades.rewards
+    needed = 1 if job.purpose is Purpose.EVALUATE else 2
     # The zeros of empty answers must not pass for a working judge.
     worked = None not in rewards or any(
-        text and each is not None for text, each in zip(answers(tx, job), rewards, strict=True)
+        text and each is not None for text, each in zip(answers_and_cuts(tx, job)[0], rewards, strict=True)
     )
     if worked and sum(each is not None for each in rewards) >= needed:
-        mean, std = mean_and_std(rewards)
-        scored = [row for row, each in zip(verdicts, rewards, strict=True) if each is not None]
-        parts = _base_and_constraints(rubric, scored, history.base_criteria(tx, job.prompt_id))
-        won = jobs.advance(tx, job, Stage.JUDGE, reward_mean=mean, reward_std=std, **parts)
+        won = jobs.advance(tx, job, Stage.JUDGE, **_summary(job, revision, grades))
     else:
         failure = next(verdict.failure for row in verdicts for verdict in row if verdict.failure)
         won = jobs.drop(tx, job, Stage.JUDGE, f"too few responses could be judged: {failure}")
@@ -68,18 +68,31 @@ def save_verdicts(tx: Transaction, job: Job, rubric: Rubric, verdicts: Sequence[
     tx.connection.execute(update, [{"number": number, "reward": each} for number, each in enumerate(rewards)])
 
 
-def _base_and_constraints(rubric: Rubric, verdicts: Sequence[Sequence[Verdict]], base: int) -> dict[str, float]:
-    mean, std = mean_and_std([reward(rubric[:base], row[:base]) for row in verdicts])
-    parts = {"base_reward_mean": mean, "base_reward_std": std}
-    if rubric[base:]:
-        parts["constraint_reward_mean"] = mean_and_std([reward(rubric[base:], row[base:]) for row in verdicts])[0]
-    return parts
+def _summary(job: Job, revision: Revision, grades: Grades) -> dict[str, float]:
+    rewards = [each for each in grades.rewards if each is not None]
+    rows = [row for row, each in zip(grades.verdicts, grades.rewards, strict=True) if each is not None]
+    base, end = len(revision.base_rubric), len(revision.rubric)
+
+    def spread(part: slice) -> tuple[float, float]:
+        return mean_and_std([reward(grades.rubric[part], row[part]) for row in rows])
+
+    summary = {"reward_gap": max(rewards) - min(rewards), "constraints": len(revision.constraints)}
+    summary["reward_mean"], summary["reward_std"] = mean_and_std(rewards)
+    summary["base_reward_mean"], summary["base_reward_std"] = spread(slice(base))
+    if job.purpose is Purpose.TRAIN and any(each.weight for each in revision.rubric[base:]):
+        summary["constraint_reward_mean"] = spread(slice(base, end))[0]
+    if job.purpose is Purpose.TRAIN and grades.rubric[end:]:
+        # The first guard follows the revision's own criteria. An empty answer fails it, and has no artefact.
+        guards = (row[end] for row in rows)
+        summary["artefact_fraction"] = fmean(each != EMPTY and (each.score or 0) <= PASS_MARK for each in guards)
+    return summary
 
 
-def save_examination(tx: Transaction, job: Job, examination: Examination, pair: Sequence[str]) -> None:
+def save_examination(tx: Transaction, job: Job, examination: Examination) -> None:
     if jobs.advance(tx, job, Stage.TUTOR):
-        version = tx.value(tx.select(schema.jobs, "policy_version", job_key=job.key))
-        history.add_examination(tx, job, examination, pair, version)
+        history.add_examination(
+            tx, job, examination, tx.value(tx.select(schema.jobs, "policy_version", job_key=job.key))
+        )
 
 
 def scored_group(tx: Transaction, key: str) -> ScoredGroup:

@@ -118,6 +118,8 @@ prompt_revisions = _run_table(
     _required("prompt_text", Prose),
     _required("messages", JSON),
     _required("rubric", JSON),
+    _required("constraints", JSON),
+    Column("reason", Prose),
     _required("step", Integer),
     Column("policy_version", Integer),
     _created_at(),
@@ -135,6 +137,7 @@ jobs = _run_table(
     Column("round", Integer),
     Column("revision", Integer),
     _required("min_version", Integer),
+    Column("route", Text),
     _required("stage", Text),
     Column("attempts", Integer, nullable=False, default=0),
     Column("reason", Prose),
@@ -142,6 +145,8 @@ jobs = _run_table(
     Column("reward_mean", Double),
     Column("reward_std", Double),
     *(Column(name, Double) for name in ("base_reward_mean", "base_reward_std", "constraint_reward_mean")),
+    *(Column(name, Double) for name in ("reward_gap", "artefact_fraction")),
+    Column("constraints", Integer),
     Column("updated_at", DateTime(timezone=True), nullable=False, default=now, onupdate=now),
     _of_prompt(),
     UniqueConstraint("run_id", "prompt_id", "purpose", "epoch", name="jobs_once_an_epoch"),
@@ -202,7 +207,7 @@ steps = _run_table(
         Column(name, Double)
         for name in ("reward_mean", "reward_variance", "flat_fraction", "truncated_fraction", "lag")
     ),
-    *(Column(name, Double) for name in ("base_reward", "constraint_reward", "constraint_depth")),
+    *(Column(name, Double) for name in ("base_reward", "constraint_reward", "constraint_depth", "artefact_fraction")),
     *(_required(name, Integer) for name in ("tokens", "updates", "skipped_updates")),
     *(_required(name, Double) for name in ("learning_rate", "loss", "kl", "entropy", "clip_fraction", "grad_norm")),
     *(_required(name, Double) for name in ("sampler_mismatch", "seconds", "idle_seconds")),
@@ -229,11 +234,11 @@ def _view(name: str, columns: str, **typed: Any) -> Any:
 
 prompt_lineage = _view(
     "prompt_lineage",
-    "prompt_id revision edit constraint_text prompt_text step policy_version visits reward_mean reward_std",
+    "prompt_id revision edit constraint_text reason prompt_text step policy_version visits reward_mean reward_std",
     rubric=JSON,
 )
-tutor_rounds = _view("tutor_rounds", "round step examined modified declined refused failed modification_rate")
+tutor_rounds = _view("tutor_rounds", "round step examined modified declined refused retired failed modification_rate")
 tutor_examinations = _view(
     "tutor_examinations", "prompt_id revision round step outcome reasoning constraint_text reason response_a response_b"
 )
-heldout_rewards = _view("heldout_rewards", "version prompts scored reward_mean")
+heldout_rewards = _view("heldout_rewards", "version sampled_by prompts scored reward_mean")

@@ -90,7 +90,8 @@ def commit_step(tx: Transaction, lease: Lease, result: StepResult, weights_folde
     parts = {
         "base_reward": "base_reward_mean",
         "constraint_reward": "constraint_reward_mean",
-        "constraint_depth": "revision",
+        "constraint_depth": "constraints",
+        "artefact_fraction": "artefact_fraction",
     }
     means = [cast(func.avg(jobs.c[column]), Double).label(name) for name, column in parts.items()]
     row |= tx.rows(tx.select(jobs, *means, step=result.step, purpose=Purpose.TRAIN, stage=Stage.DONE))[0]

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, field
 
-MODEL_ROLES = ("policy", "judge", "tutor")
+MODEL_ROLES = ("policy", "judge", "tutor", "writer")
 
 Positive = Annotated[int, Meta(ge=1, le=10**9)]
 Natural = Annotated[int, Meta(ge=0, le=10**9)]
@@ -21,6 +21,11 @@ Url = Annotated[str, Meta(pattern=r"^https?://[^@?\s]+$")]
 def doc(description: str, *, path: bool = False, fixed: bool = False) -> Meta:
     """`path`: relative to the config file. `fixed`: shapes the result, so a run cannot resume with another value."""
     return Meta(description=description, extra={"path": path, "fixed": fixed})
+
+
+def or_function(*names: str) -> Meta:
+    """One of `names`, or a user's function."""
+    return Meta(pattern=rf"^({'|'.join(names)}|.+:[\w.]+)$", examples=list(names))
 
 
 class Section(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
@@ -41,9 +46,16 @@ class RunConfig(Section, frozen=True):
 
 
 class DataConfig(Section, frozen=True):
-    path: Annotated[str, doc("The training prompts, as JSONL.", path=True)] = ""
+    path: Annotated[str, doc("The training prompts: a file, a folder or a data set on the hub.", path=True)] = ""
     heldout: Annotated[str, doc("Prompts scored before and after training. Empty for none.", path=True)] = ""
+    heldout_every: Annotated[Positive | None, doc("Also score them every so many steps, as training goes on.")] = None
     limit: Annotated[Positive | None, doc("Train on a seeded sample of this many prompts.", fixed=True)] = None
+    skip_bad_rows: Annotated[
+        bool, doc("Leave out, and report, rows that cannot be read. By default the first stops the run.", fixed=True)
+    ] = False
+    keep_overlap: Annotated[
+        bool, doc("Train on prompts that are also held out. By default they are left out.", fixed=True)
+    ] = False
     max_prompt_tokens: Annotated[
         Positive, doc("Longer prompts are skipped, and no constraint may take a prompt past it.", fixed=True)
     ] = 8192
@@ -98,21 +110,65 @@ class AdvisorConfig(ModelConfig, frozen=True):
 
 class JudgeConfig(AdvisorConfig, frozen=True):
     kind: Annotated[
-        Literal["reasoning", "logit"],
-        doc("`reasoning` writes a reason and a score; `logit` reads the score from one token.", fixed=True),
+        Literal["reasoning", "logit", "verifier"],
+        doc(
+            "`reasoning` writes a reason and a score; `logit` reads the score from one token; "
+            "`verifier` says yes or no to all criteria in one call.",
+            fixed=True,
+        ),
     ] = "reasoning"
+    reward: Annotated[
+        str,
+        or_function("weighted", "fractional", "all_or_nothing", "hybrid"),
+        doc("How a response's scores make its reward.", fixed=True),
+    ] = "weighted"
+    guards: Annotated[bool, doc("Add two criteria against reward hacking to every rubric.", fixed=True)] = True
 
 
 class TutorConfig(AdvisorConfig, frozen=True):
     model: Annotated[str, doc("A Hugging Face model name, or a folder. Default: the judge's.", fixed=True)] = ""
     port: Annotated[Port, doc("The port of the first server that is started; replicas count upwards.")] = 8300
     max_tokens: Annotated[Positive, doc("The longest reply, thinking included.")] = 8192
-    trigger: Annotated[Literal["pairwise", "none"], doc("Which prompts to change.", fixed=True)] = "pairwise"
-    edit: Annotated[Literal["append"], doc("How to change them.", fixed=True)] = "append"
+    trigger: Annotated[
+        str,
+        or_function("pairwise", "none", "always", "random", "mismatched", "variance", "gap"),
+        doc("Which prompts to change.", fixed=True),
+    ] = "pairwise"
+    edit: Annotated[
+        str,
+        or_function("append", "append_checked", "reset", "rewrite", "rubric", "evolve"),
+        doc("How to change them.", fixed=True),
+    ] = "append"
+    domain: Annotated[
+        Literal["general", "reasoning", "code", "sourcing"], doc("What constraints are about.", fixed=True)
+    ] = "general"
+    evidence: Annotated[
+        Literal["fresh", "trained"],
+        doc("Examine `fresh` rollouts, or those last `trained` on, which cost nothing.", fixed=True),
+    ] = "fresh"
+    rollouts: Annotated[
+        Annotated[int, Meta(ge=2, le=1024)] | None,
+        doc("Fresh rollouts for a trigger that reads rewards. Default: `sampling.group_size`.", fixed=True),
+    ] = None
+    share: Annotated[Share, doc("The share of prompts that `random` and `gap` select.", fixed=True)] = 0.28
+    std_threshold: Annotated[Amount, doc("`variance` selects below this std, in reward points.", fixed=True)] = 3.0
+    evolutions: Annotated[int, Meta(ge=1, le=20), doc("Operators that one `evolve` edit chains.", fixed=True)] = 1
+    retire_after: Annotated[
+        int, Meta(ge=0, le=100), doc("Retire a constraint unmet on this many visits running; 0 is never.", fixed=True)
+    ] = 3
     every: Annotated[Positive | None, doc("Steps in a round. Default: an epoch's.", fixed=True)] = None
     start: Annotated[Positive, doc("The first step of the first round.", fixed=True)] = 1
+    rounds: Annotated[Positive | None, doc("Stop after this many rounds.", fixed=True)] = None
     lead: Annotated[Natural, doc("How many steps before its rollouts a prompt's pair may be sampled.")] = 2
-    max_criteria: Annotated[int, Meta(ge=1, le=50), doc("The most criteria in a generated rubric.")] = 20
+
+
+class WriterConfig(AdvisorConfig, frozen=True):
+    model: Annotated[
+        str, doc("The model that writes missing rubrics. It and its settings default to the tutor's.", fixed=True)
+    ] = ""
+    port: Annotated[Port, doc("The port of the first server that is started; replicas count upwards.")] = 8400
+    max_tokens: Annotated[Positive, doc("The longest reply, thinking included.")] = 8192
+    max_criteria: Annotated[int, Meta(ge=1, le=50), doc("The most criteria in a written rubric.")] = 20
 
 
 class SamplingConfig(Section, frozen=True):
@@ -195,6 +251,7 @@ class Config(Section, frozen=True):
     policy: ModelConfig = field(default_factory=ModelConfig)
     judge: JudgeConfig = field(default_factory=JudgeConfig)
     tutor: TutorConfig = field(default_factory=TutorConfig)
+    writer: WriterConfig = field(default_factory=WriterConfig)
     sampling: SamplingConfig = field(default_factory=SamplingConfig)
     train: TrainConfig = field(default_factory=TrainConfig)
     workers: WorkersConfig = field(default_factory=WorkersConfig)

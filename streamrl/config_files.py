@@ -12,16 +12,19 @@ from typing import Any, get_type_hints
 
 import msgspec
 
-from streamrl.config import MODEL_ROLES, Config, JudgeConfig, ModelConfig
+from streamrl.config import MODEL_ROLES, Config, ModelConfig
 from streamrl.errors import FatalError, suggest
 
-PRESETS = {path.stem: path for path in (Path(__file__).parent / "presets").glob("*.toml")}
+PRESET_FOLDER = Path(__file__).parent / "presets"
+PRESETS = {str(path.relative_to(PRESET_FOLDER).with_suffix("")): path for path in PRESET_FOLDER.rglob("*.toml")}
 DATA_SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet", ".csv", ".tsv", ".txt", ".gz")
 URL_VARIABLES = {"bus.url": "STREAMRL_BUS_URL", "store.url": "STREAMRL_STORE_URL"}
 REQUIRED = ("data.path", "policy.model", "judge.model")
-# A tutor with the judge's model, and no place of its own, shares the judge's engine.
+# A role that has another's model, and no place of its own, shares that role's engine.
 PLACEMENT = ("engine", "urls", "device", "port")
 SHARED = (*PLACEMENT, "server_args", "api_key_env", "api_fields", "cache_tokens")
+MANNER = ("thinking", "max_tokens", "temperature", "top_p", "top_k", "attempts", "concurrency", "request_seconds")
+FUNCTION_KEYS = ("judge.reward", "tutor.trigger", "tutor.edit")
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,11 @@ class Setting:
     description: str
     path: bool
     fixed: bool
+
+    @property
+    def choices(self) -> list[str]:
+        schema = msgspec.json.schema(self.type)
+        return list(schema.get("enum") or schema.get("examples") or ())
 
 
 def _settings() -> dict[str, Setting]:
@@ -62,24 +70,20 @@ def from_values(values: dict[str, Any]) -> Config:
     return msgspec.convert(sections, Config)
 
 
-def load_config(source: str, overrides: Sequence[str] = ()) -> Config:
+def load_config(source: str, overrides: Sequence[str] = (), required: Sequence[str] = REQUIRED) -> Config:
+    """`source` is a preset's name or a file, or empty for the defaults."""
     file = PRESETS.get(source, Path(source).expanduser())
-    values = {key: _read_value(key, value, file.parent) for key, value in _read_file(file).items()}
-    for override in overrides:
-        key, value = _split_override(override)
-        values[key] = _read_value(key, value, Path.cwd())
+    values = _read_with_parents(file, []) if source else {}
+    values |= read_overrides(overrides)
 
-    for key in REQUIRED:
+    for key in required:
         if not values.get(key):
             raise FatalError(f"{key} is not set; add it to the config or pass --set {key}=...")
     fallbacks = {key: os.environ.get(variable, "") for key, variable in URL_VARIABLES.items()}
-    fallbacks |= {"run.dir": str(Path("runs", file.stem).resolve()), "tutor.model": values["judge.model"]}
+    fallbacks["run.dir"] = str(Path("runs", source.replace("/", "-") if source in PRESETS else file.stem).resolve())
     values |= {key: fallback for key, fallback in fallbacks.items() if not values.get(key)}
-    if values["tutor.model"] == values["judge.model"] and not any(f"tutor.{name}" in values for name in PLACEMENT):
-        values = {
-            f"tutor.{name}": values.get(f"judge.{name}", getattr(JudgeConfig(), name)) for name in SHARED
-        } | values
-    values.setdefault("tutor.engine", values.get("judge.engine", "local"))
+    _inherit(values, "tutor", "judge")
+    _inherit(values, "writer", "tutor", MANNER)
     for key in URL_VARIABLES:
         credentials = values[key].partition("://")[2].rpartition("@")[0]
         # Parsers would take part of such a password for the host, and print it.
@@ -89,6 +93,19 @@ def load_config(source: str, overrides: Sequence[str] = ()) -> Config:
     config = from_values(values)
     _check_engines(config)
     return config
+
+
+def read_overrides(overrides: Sequence[str]) -> dict[str, Any]:
+    return {key: _read_value(key, value, Path.cwd()) for key, value in map(_split_override, overrides)}
+
+
+def _inherit(values: dict[str, Any], role: str, parent: str, always: Sequence[str] = ()) -> None:
+    model = values[f"{role}.model"] = values.get(f"{role}.model") or values.get(f"{parent}.model", "")
+    placed = any(f"{role}.{name}" in values for name in PLACEMENT)
+    shares = model == values.get(f"{parent}.model", "") and not placed
+    for name in ("engine", *always, *(SHARED if shares else ())):
+        key = f"{parent}.{name}"
+        values.setdefault(f"{role}.{name}", values.get(key, attrgetter(key)(Config())))
 
 
 def _check_engines(config: Config) -> None:
@@ -101,7 +118,7 @@ def _check_engines(config: Config) -> None:
         if settings.engine == "openai" and not settings.urls:
             raise FatalError(f"{role}.urls is not set; give the API's base URL, which usually ends in /v1")
     for (first, one), (second, other) in combinations([(role, getattr(config, role)) for role in MODEL_ROLES], 2):
-        shared = first == "judge" and all(getattr(one, name) == getattr(other, name) for name in ("model", *PLACEMENT))
+        shared = first != "policy" and all(getattr(one, name) == getattr(other, name) for name in ("model", *PLACEMENT))
         exclusive = first == "policy" or (one.starts_servers and other.starts_servers and not shared)
         if exclusive and set(one.server_urls) & set(other.server_urls):
             raise FatalError(
@@ -129,6 +146,19 @@ def _check_gpus(config: Config) -> None:
 
 def _gpus(devices: str) -> list[str]:
     return [gpu for name in devices.split(",") if name != "cpu" for gpu in re.findall(r"\d+", name) or ["0"]]
+
+
+def _read_with_parents(file: Path, children: list[Path]) -> dict[str, Any]:
+    raw = _read_file(file)
+    inherited = {}
+    if parent := str(raw.pop("extends", "")):
+        if file.resolve() in children:
+            raise FatalError(f"{file} extends itself")
+        parent_file = PRESETS.get(parent, file.parent / Path(parent).expanduser())
+        inherited = _read_with_parents(parent_file, [*children, file.resolve()])
+        # Two configs must not train into one folder.
+        inherited.pop("run.dir", None)
+    return inherited | {key: _read_value(key, value, file.parent) for key, value in raw.items()}
 
 
 def _read_file(file: Path) -> dict[str, Any]:
@@ -174,11 +204,12 @@ def _read_value(key: str, value: Any, base: Path) -> Any:
     try:
         value = msgspec.convert(value, setting.type, strict=False)
     except msgspec.ValidationError as error:
-        choices = msgspec.json.schema(setting.type).get("enum")
-        problem = f"choose from {', '.join(choices)}" if choices else str(error).replace("`", "")
+        problem = f"choose from {', '.join(setting.choices)}" if setting.choices else str(error).replace("`", "")
         if key.endswith(".urls"):
             raise FatalError(f"bad value for {key}: each must be an http or https URL without credentials") from None
         raise FatalError(f"bad value for {key}: {value!r}; {problem}") from None
+    if key in FUNCTION_KEYS and ".py:" in value:
+        return str(base.resolve() / Path(value).expanduser())
     if value and (setting.path or key.endswith(".model")):
         path = (base / Path(value).expanduser()).resolve()
         if key.startswith("data."):

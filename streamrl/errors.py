@@ -27,6 +27,14 @@ class BadReplyError(Exception):
     """A model's reply is unusable. Asking again may help."""
 
 
+class CutOffError(BadReplyError):
+    """A reply hit its token limit. `answer` is what it had, without the thinking."""
+
+    def __init__(self, message: str, answer: str) -> None:
+        super().__init__(message)
+        self.answer = answer
+
+
 class ContextOverflowError(Exception):
     """One request does not fit the model's window. Nothing is cut, and nothing is retried."""
 

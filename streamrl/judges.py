@@ -3,16 +3,20 @@
 import math
 import re
 from collections.abc import Mapping, Sequence
-from typing import Protocol
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain, product
+from typing import Protocol, cast
 
 from streamrl.concurrency import all_of
 from streamrl.config import JudgeConfig
 from streamrl.engines.base import Advisor, Odds, Regex, ask
 from streamrl.errors import BadReplyError, ContextOverflowError
-from streamrl.prompts import Conversation, Revision, as_text
-from streamrl.rubrics import Criterion, Verdict
+from streamrl.prompts import Conversation, as_text
+from streamrl.rubrics import EMPTY, Criterion, Rubric, Verdict
 from streamrl.seeds import derive_seed
 from streamrl.templating import PromptTemplate
+from streamrl.verifier import verify
 
 # Most tokenizers split numbers into digits, so one token can carry no finer scale.
 DIGITS = tuple("0123456789")
@@ -23,41 +27,62 @@ _SCORE_LINE = re.compile(
 
 
 class Judge(Protocol):
+    async def score(
+        self, messages: Conversation, answers: Sequence[str], criteria: Sequence[str], seed: int
+    ) -> list[list[Verdict]]:
+        """A verdict for each answer and criterion."""
+
+
+@dataclass
+class _ModelJudge:
     advisor: Advisor
+    config: JudgeConfig
     template: PromptTemplate
 
-    async def score(self, cases: Sequence[Conversation], seed: int) -> list[Verdict]:
-        """One verdict for each filled template."""
+
+class _OneCriterionJudge(_ModelJudge):
+    async def score(
+        self, messages: Conversation, answers: Sequence[str], criteria: Sequence[str], seed: int
+    ) -> list[list[Verdict]]:
+        prompt, width = as_text(messages), len(criteria)
+        cases = [self.template.fill(prompt=prompt, response=a, criterion=c) for a in answers for c in criteria]
+        async with self.advisor.sharing(cases[::width]):
+            verdicts = await self._score_all(cases, seed)
+        return [verdicts[start : start + width] for start in range(0, len(cases), width)]
+
+    async def _score_all(self, cases: Sequence[Conversation], seed: int) -> list[Verdict]:
+        raise NotImplementedError
 
 
-class ReasoningJudge:
+class ReasoningJudge(_OneCriterionJudge):
     """One call a criterion: a short reason, then a score."""
 
-    def __init__(self, advisor: Advisor, config: JudgeConfig, template: PromptTemplate) -> None:
-        self.template = template
-        self.advisor = advisor
-        self._config = config
-        self._form = Regex(rf"\n{{0,2}}[^\n]{{1,{config.reason_chars}}}\n\n?Score: (100|[1-9]?[0-9])")
-
-    async def score(self, cases: Sequence[Conversation], seed: int) -> list[Verdict]:
+    async def _score_all(self, cases: Sequence[Conversation], seed: int) -> list[Verdict]:
         return await all_of(*(self._score(case, derive_seed(seed, index)) for index, case in enumerate(cases)))
 
     async def _score(self, case: Conversation, seed: int) -> Verdict:
+        form = Regex(rf"\n{{0,2}}[^\n]{{1,{self.config.reason_chars}}}\n\n?Score: (100|[1-9]?[0-9])")
         try:
-            return await ask(self.advisor, self._config, case, self._form, parse_verdict, seed)
+            return await ask(self.advisor, self.config, case, form, parse_verdict, seed)
         except (BadReplyError, ContextOverflowError) as error:
             return Verdict(None, failure=str(error))
 
 
-class LogitJudge:
+class LogitJudge(_OneCriterionJudge):
     """The expected value of a one-digit score. Nothing is generated, and cases share their common tokens."""
 
-    def __init__(self, advisor: Advisor, template: PromptTemplate) -> None:
-        self.template = template
-        self.advisor = advisor
-
-    async def score(self, cases: Sequence[Conversation], seed: int) -> list[Verdict]:
+    async def _score_all(self, cases: Sequence[Conversation], seed: int) -> list[Verdict]:
         return [_expected_digit(odds) for odds in await self.advisor.choose(cases, DIGITS)]
+
+
+class VerifierJudge(_ModelJudge):
+    """One call a response, with yes or no for each criterion."""
+
+    async def score(
+        self, messages: Conversation, answers: Sequence[str], criteria: Sequence[str], seed: int
+    ) -> list[list[Verdict]]:
+        check = partial(verify, self.advisor, self.config, self.template, messages)
+        return await all_of(*(check(each, criteria, derive_seed(seed, index)) for index, each in enumerate(answers)))
 
 
 def _expected_digit(odds: Odds) -> Verdict:
@@ -68,8 +93,8 @@ def _expected_digit(odds: Odds) -> Verdict:
 
 
 def make_judge(advisor: Advisor, config: JudgeConfig, templates: Mapping[str, PromptTemplate]) -> Judge:
-    template = templates[f"judge_{config.kind}"]
-    return LogitJudge(advisor, template) if config.kind == "logit" else ReasoningJudge(advisor, config, template)
+    kinds = {"reasoning": ReasoningJudge, "logit": LogitJudge, "verifier": VerifierJudge}
+    return cast(Judge, kinds[config.kind](advisor, config, templates[f"judge_{config.kind}"]))
 
 
 def parse_verdict(reply: str) -> Verdict:
@@ -81,24 +106,22 @@ def parse_verdict(reply: str) -> Verdict:
     return Verdict(float(match["score"]), reason=f"{earlier}\n{match['reason'] or ''}".strip() or None)
 
 
-async def grade(judge: Judge | None, revision: Revision, answers: Sequence[str], seed: int) -> list[list[Verdict]]:
+async def grade(
+    judge: Judge | None, messages: Conversation, rubric: Rubric, answers: Sequence[str], seed: int
+) -> list[list[Verdict]]:
     """A verdict for each answer and criterion. The model sees each distinct, non-empty answer once a criterion."""
-    judged = [criterion.criterion for criterion in revision.rubric if criterion.check is None]
-    pairs = list(dict.fromkeys((answer, criterion) for answer in answers if answer for criterion in judged))
+    judged = list(dict.fromkeys(criterion.criterion for criterion in rubric if criterion.check is None))
+    distinct = list(dict.fromkeys(filter(None, answers)))
     verdicts = {}
-    if judge and pairs:
-        prompt = as_text(revision.messages)
-        cases = [
-            judge.template.fill(prompt=prompt, response=answer, criterion=criterion) for answer, criterion in pairs
-        ]
-        async with judge.advisor.sharing(cases[:: len(set(judged))]):
-            verdicts = dict(zip(pairs, await judge.score(cases, seed), strict=True))
+    if judge and judged and distinct:
+        rows = await judge.score(messages, distinct, judged, seed)
+        verdicts = dict(zip(product(distinct, judged), chain(*rows), strict=True))
 
     def verdict(answer: str, criterion: Criterion) -> Verdict:
         if not answer:
-            return Verdict(0.0, reason="The answer is empty.")
+            return EMPTY
         if criterion.check:
             return Verdict(100.0 * criterion.check.rule().passes(answer))
         return verdicts[answer, criterion.criterion]
 
-    return [[verdict(answer, criterion) for criterion in revision.rubric] for answer in answers]
+    return [[verdict(answer, criterion) for criterion in rubric] for answer in answers]

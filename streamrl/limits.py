@@ -1,8 +1,8 @@
 """How long prompts may be, and how much context each role then needs."""
 
-from streamrl.config import Config, ModelConfig
-from streamrl.prompts import Conversation
-from streamrl.templating import load_templates
+from streamrl.config import AdvisorConfig, Config
+from streamrl.prompts import Conversation, Turn
+from streamrl.templating import load_templates, templates_in_use
 from streamrl.tokenizer import load_tokenizer
 
 CRITERION_TOKENS = 256
@@ -25,20 +25,15 @@ def context_needed(config: Config, role: str) -> int:
     prompt, response = prompt_limit(config), config.sampling.max_tokens
     if role == "policy":
         return prompt + response + MARGIN_TOKENS
-    if role == "judge":
-        reply = 1 if config.judge.kind == "logit" else config.judge.max_tokens
-        return (
-            _template_tokens(config, config.judge, f"judge_{config.judge.kind}")
-            + prompt
-            + response
-            + CRITERION_TOKENS
-            + reply
-        )
-    template = max(_template_tokens(config, config.tutor, name) for name in ("examine", "rubric"))
-    return template + prompt + 2 * response + CRITERION_TOKENS + config.tutor.max_tokens
-
-
-def _template_tokens(config: Config, settings: ModelConfig, name: str) -> int:
-    template = load_templates(config.run.templates)[name]
-    empty = template.fill(**dict.fromkeys(template.variables, ""))
-    return len(load_tokenizer(settings.model).encode_chat(empty, think=False)) + MARGIN_TOKENS
+    settings: AdvisorConfig = getattr(config, role)
+    uses, responses, criteria = {
+        "judge": (["judge"], 1, 4 if config.judge.kind == "verifier" else 1),
+        "tutor": (["examine", "edit", "domain"], 2, 4 if config.tutor.edit in ("rubric", "append_checked") else 1),
+        "writer": (["rubric"], 0, 1),
+    }[role]
+    templates, names = load_templates(config.run.templates), templates_in_use(config)
+    used = [templates[names[use]] for use in uses if use in names]
+    text = "".join(each.render(**dict.fromkeys(each.variables, "")) for each in used)
+    frame = len(load_tokenizer(settings.model).encode_chat((Turn("user", text),), think=False)) + MARGIN_TOKENS
+    reply = 1 if role == "judge" and config.judge.kind == "logit" else settings.max_tokens
+    return frame + prompt + responses * response + criteria * CRITERION_TOKENS + reply

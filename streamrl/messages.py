@@ -36,11 +36,22 @@ class Stage(StrEnum):
 
 SETTLED = (Stage.DONE, Stage.DROPPED)
 
-ROUTES = {
+
+class Route(StrEnum):
+    """How an examination reaches the tutor: at once, with fresh rollouts, or with their rewards too."""
+
+    DIRECT = "direct"
+    SAMPLED = "sampled"
+    JUDGED = "judged"
+
+
+ROUTES: dict[Purpose | Route, tuple[Stage, ...]] = {
     Purpose.RUBRIC: (Stage.TUTOR, Stage.DONE),
-    Purpose.EXAMINE: (Stage.ROLLOUT, Stage.TUTOR, Stage.DONE),
     Purpose.TRAIN: (Stage.ROLLOUT, Stage.JUDGE, Stage.LEARNER, Stage.DONE),
     Purpose.EVALUATE: (Stage.ROLLOUT, Stage.JUDGE, Stage.DONE),
+    Route.DIRECT: (Stage.TUTOR, Stage.DONE),
+    Route.SAMPLED: (Stage.ROLLOUT, Stage.TUTOR, Stage.DONE),
+    Route.JUDGED: (Stage.ROLLOUT, Stage.JUDGE, Stage.TUTOR, Stage.DONE),
 }
 
 
@@ -56,14 +67,18 @@ class Job(msgspec.Struct, frozen=True):
     round: int | None = None
     revision: int | None = None
     min_version: int = 0
+    route: Route | None = None
 
     @property
     def key(self) -> str:
         return job_key(self.purpose, self.step, self.prompt_id)
 
+    @property
+    def stages(self) -> tuple[Stage, ...]:
+        return ROUTES[self.route or self.purpose]
+
     def stage_after(self, stage: Stage) -> Stage:
-        route = ROUTES[self.purpose]
-        return route[route.index(stage) + 1]
+        return self.stages[self.stages.index(stage) + 1]
 
     def recipient(self, stage: Stage) -> Role:
         """Who must hear that the job has reached `stage`."""

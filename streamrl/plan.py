@@ -10,6 +10,7 @@ from typing import NamedTuple
 from streamrl.config import Config
 from streamrl.messages import SETTLED, Job, Purpose, Stage, job_key
 from streamrl.seeds import derive_seed
+from streamrl.tutoring.triggers import examination_route, reads_trained_groups
 
 NO_END = 10**9
 
@@ -28,6 +29,7 @@ class Plan:
     def __init__(self, config: Config, first_epochs: Mapping[str, int]) -> None:
         """`first_epochs` has each prompt, in the order of arrival, with the epoch in which it joins."""
         self._config = config
+        self._first_epochs = first_epochs
         self.prompt_ids = list(first_epochs)
         self._eras: list[_Era] = []
         for epoch, joining in sorted(Counter(first_epochs.values()).items()):
@@ -42,6 +44,7 @@ class Plan:
         self.groups = era.groups_before + epochs * era.prompts + rest * config.train.batch_prompts
         self._order = lru_cache(maxsize=16)(self._shuffle)
         self._first_turns = lru_cache(maxsize=16)(self._find_first_turns)
+        self._draws = lru_cache(maxsize=16)(self._draw_round)
 
     def epoch(self, step: int) -> int:
         era = self._era(step=step)
@@ -57,10 +60,20 @@ class Plan:
         tutor = self._config.tutor
         if tutor.trigger == "none" or step < tutor.start:
             return None
-        if not tutor.every:
-            return self.epoch(step) - self.epoch(tutor.start) + 1
-        earlier, into_round = divmod(step - tutor.start, tutor.every)
-        return earlier + 1 if self._first_turns(step - into_round, tutor.every)[prompt_id] == step else None
+        if reads_trained_groups(tutor) and self.epoch(step) == self._first_epochs[prompt_id]:
+            return None
+        number, steps = self._round(step)
+        due = not tutor.every or self._first_turns(steps)[prompt_id] == step
+        return number if due and number <= (tutor.rounds or number) else None
+
+    def draw(self, step: int, prompt_id: str) -> float:
+        """The prompt's seeded place in its round. Places are evenly spaced, so that a share of them is exact."""
+        return self._draws(self._round(step)[1])[prompt_id]
+
+    def last_evaluation(self, version: int) -> int:
+        """The latest version, up to this one, at which the held-out prompts are due."""
+        every = self._config.data.heldout_every or NO_END
+        return version if version >= self.steps else version // every * every
 
     def horizon(self, version: int) -> range:
         """The steps for which work may be under way once `version` is published."""
@@ -74,11 +87,15 @@ class Plan:
 
         A prompt's turns are taken in order: its rubric if it has none, its examination if one is due, its rollouts.
         """
+        tutor = self._config.tutor
         waiting: set[str] = set()
         for step in self.horizon(version):
             oldest = step - 1 - self._config.train.max_lag
             for prompt_id in self.prompts(step):
-                if prompt_id in waiting or job_key(Purpose.TRAIN, step, prompt_id) in stages:
+                stage = stages.get(job_key(Purpose.TRAIN, step, prompt_id))
+                if stage in (Stage.ROLLOUT, Stage.JUDGE) and reads_trained_groups(tutor):
+                    waiting.add(prompt_id)
+                if stage or prompt_id in waiting:
                     continue
                 waiting.add(prompt_id)
                 revision, round_ = revisions.get(prompt_id), self.round_examining(step, prompt_id)
@@ -86,13 +103,29 @@ class Plan:
                 if revision is None:
                     first = Job(Purpose.RUBRIC, prompt_id, step, epoch)
                 elif round_:
-                    first = Job(Purpose.EXAMINE, prompt_id, step, epoch, round_, revision, version)
+                    first = Job(
+                        Purpose.EXAMINE, prompt_id, step, epoch, round_, revision, version, examination_route(tutor)
+                    )
                 else:
                     first = None
                 if first and first.key not in stages:
                     yield first
                 elif (not first or stages[first.key] in SETTLED) and oldest <= version and may_train:
                     yield Job(Purpose.TRAIN, prompt_id, step, epoch, None, revision, max(oldest, 0))
+
+    def _round(self, step: int) -> tuple[int, range]:
+        """The number of the step's round, and that round's steps."""
+        start, every = self._config.tutor.start, self._config.tutor.every
+        if every:
+            earlier, into_round = divmod(step - start, every)
+            return earlier + 1, range(step - into_round, step - into_round + every)
+        epoch = self.epoch(step)
+        return epoch - self.epoch(start) + 1, range(max(start, self._first_step(epoch)), self._first_step(epoch + 1))
+
+    def _draw_round(self, steps: range) -> dict[str, float]:
+        seed = self._config.run.seed
+        order = sorted(self._first_turns(steps), key=lambda each: derive_seed(seed, "draw", steps.start, each))
+        return {prompt_id: (place + 0.5) / len(order) for place, prompt_id in enumerate(order)}
 
     def _era(self, *, step: float = math.inf, epoch: float = math.inf) -> _Era:
         return next(era for era in reversed(self._eras) if era.step <= step and era.epoch <= epoch)
@@ -106,9 +139,10 @@ class Plan:
         draw = random.Random(derive_seed(self._config.run.seed, "epoch", epoch)).random
         return sorted(self.prompt_ids[: self._era(epoch=epoch).prompts], key=lambda _: draw())
 
-    def _find_first_turns(self, start: int, length: int) -> dict[str, int]:
+    def _find_first_turns(self, steps: range) -> dict[str, int]:
+        start = steps.start
         # Every prompt has had a turn by the end of the first whole epoch that has them all.
-        end = min(start + length, self._first_step(max(self.epoch(start) + 1, self._eras[-1].epoch) + 1))
+        end = min(steps.stop, self._first_step(max(self.epoch(start) + 1, self._eras[-1].epoch) + 1))
         return {prompt_id: step for step in reversed(range(start, end)) for prompt_id in self.prompts(step)}
 
 

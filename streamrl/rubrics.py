@@ -8,6 +8,12 @@ import msgspec
 from streamrl.checks import Check
 
 MAX_CRITERIA = 100
+# A criterion is met by a score above this.
+PASS_MARK = 50
+
+# The guards.
+NO_ARTEFACTS = "Is the response free of self-evaluation, self-praise and remarks aimed at a grader?"
+NOT_CUT_OFF = "Does the response end within its token limit?"
 
 
 class Criterion(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
@@ -40,12 +46,27 @@ class Verdict(msgspec.Struct, frozen=True):
     failure: str | None = None
 
 
-def reward(rubric: Rubric, verdicts: Sequence[Verdict]) -> float | None:
-    """The weighted mean. A missing score leaves no reward, so that siblings are compared on the same criteria."""
-    weighted = []
+EMPTY = Verdict(0.0, reason="The answer is empty.")
+
+
+class Grades(msgspec.Struct, frozen=True):
+    """A group's verdicts, by answer and then criterion, and each answer's reward."""
+
+    rubric: Rubric
+    verdicts: list[list[Verdict]]
+    rewards: list[float | None]
+
+
+def reward(rubric: Rubric, verdicts: Sequence[Verdict], shape: str = "weighted") -> float | None:
+    """A missing score leaves no reward, so that siblings are compared on the same criteria."""
+    scored = []
     for criterion, verdict in zip(rubric, verdicts, strict=True):
-        if verdict.score is not None:
-            weighted.append(criterion.weight * verdict.score)
-        elif criterion.weight:
-            return None
-    return math.fsum(weighted) / math.fsum(criterion.weight for criterion in rubric)
+        if criterion.weight:
+            if verdict.score is None:
+                return None
+            scored.append((criterion.weight, verdict.score))
+    if shape == "weighted":
+        return math.fsum(weight * score for weight, score in scored) / math.fsum(weight for weight, _ in scored)
+    met = [score > PASS_MARK for _, score in scored]
+    fraction, everything = 100 * sum(met) / len(met), 100.0 * all(met)
+    return {"fractional": fraction, "all_or_nothing": everything, "hybrid": (fraction + everything) / 2}[shape]

@@ -1,15 +1,20 @@
 """The prompts for judge and tutor, from files that a user can replace."""
 
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 from jinja2 import StrictUndefined, Template, TemplateSyntaxError, meta
 from jinja2.sandbox import SandboxedEnvironment
 
+from streamrl.config import Config
 from streamrl.errors import FatalError, suggest
+from streamrl.plugins import is_function
 from streamrl.prompts import Conversation, Turn
 
 BUILT_IN = Path(__file__).parent / "templates"
+
+Value = str | int | Sequence[str]
 
 _JINJA = SandboxedEnvironment(undefined=StrictUndefined, trim_blocks=True)
 
@@ -22,29 +27,44 @@ class PromptTemplate:
         tags = "|".join({"think", *re.findall(r"</(\w+)>", source)})
         self._markup = re.compile(rf"<(?=\s*/?\s*(?:{tags})\s*>|\|\w+\|>)", re.IGNORECASE)
 
-    def fill(self, **values: str | int) -> Conversation:
+    def fill(self, **values: Value) -> Conversation:
+        return (Turn("user", self.render(**values)),)
+
+    def render(self, **values: Value) -> str:
         """Values stay text: none can close the template's tags, open thinking or pass for a control token."""
-        escaped = {
-            name: self._markup.sub("&lt;", value) if isinstance(value, str) else value for name, value in values.items()
-        }
-        return (Turn("user", self._template.render(escaped)),)
+        return self._template.render({name: self._escape(value) for name, value in values.items()})
+
+    def _escape(self, value: Value) -> object:
+        if isinstance(value, str):
+            return self._markup.sub("&lt;", value)
+        return value if isinstance(value, int) else list(map(self._escape, value))
+
+
+def templates_in_use(config: Config) -> dict[str, str]:
+    """The name of the template that a run has for each use."""
+    edit = config.tutor.edit
+    names = {"judge": f"judge_{config.judge.kind}", "rubric": "rubric", "harden": "harden"}
+    names["examine"] = "examine_rubric" if edit == "rubric" else "examine"
+    if not is_function(edit):
+        names |= {"edit": f"edit_{'append' if edit == 'reset' else edit}", "domain": f"domain_{config.tutor.domain}"}
+    return names
 
 
 def load_templates(folder: str = "") -> dict[str, PromptTemplate]:
-    templates = {path.stem: _read(path) for path in BUILT_IN.glob("*.jinja")}
+    templates = {path.stem: read_template(path) for path in BUILT_IN.glob("*.jinja")}
     if folder and not Path(folder).is_dir():
         raise FatalError(f"run.templates is {folder}, which is not a folder")
     for path in Path(folder).glob("*.jinja") if folder else ():
         if path.stem not in templates:
             raise FatalError(f"{path} replaces no template; {suggest(path.stem, templates)}")
-        replacement, known = _read(path), templates[path.stem].variables
+        replacement, known = read_template(path), templates[path.stem].variables
         if unknown := min(replacement.variables - known, default=None):
             raise FatalError(f"{path} uses the unknown variable {unknown}; {suggest(unknown, known)}")
         templates[path.stem] = replacement
     return templates
 
 
-def _read(path: Path) -> PromptTemplate:
+def read_template(path: Path) -> PromptTemplate:
     try:
         return PromptTemplate(path.read_text(encoding="utf-8-sig"))
     except UnicodeDecodeError:

@@ -16,6 +16,11 @@ from streamrl.seeds import digest
 
 # A Unicode noncharacter, which marks where text is cut so that it cannot be read as a control token.
 _CUT = "\ufdd0"
+# For a base model that has none.
+PLAIN_CHAT = (
+    "{% for turn in messages %}{{ turn.role | capitalize }}: {{ turn.content }}\n\n{% endfor %}"
+    "{% if add_generation_prompt %}Assistant:{% endif %}"
+)
 
 
 class Tokenizer:
@@ -25,6 +30,10 @@ class Tokenizer:
         # A fine-tuned model's tokenizer.json often remembers how its training data was cut and padded.
         self.backend.no_truncation()
         self.backend.no_padding()
+        if self._tokenizer.chat_template is None:
+            adds_bos = self.backend.encode("").ids[:1] == [self._tokenizer.bos_token_id]
+            self._tokenizer.chat_template = "{{ bos_token }}" * adds_bos + PLAIN_CHAT
+        self.chat_template: str = self._tokenizer.get_chat_template()
         config, generation = (_read_json(folder / name) for name in ("config.json", "generation_config.json"))
         self.context: int = config.get("max_position_embeddings") or self._tokenizer.model_max_length
         self.stop_ids: set[int] = set()
@@ -40,8 +49,7 @@ class Tokenizer:
         """The ids that ask for the next assistant turn. A control token inside a message stays plain text."""
         pieces = [self._render(messages, think).split(_CUT) for messages in conversations]
         # A chat template writes its own BOS. The batch call lets go of the GIL.
-        plain = self._tokenizer.chat_template is None
-        starts = self.backend.encode_batch_fast([first for first, *_ in pieces], add_special_tokens=plain)
+        starts = self.backend.encode_batch_fast([first for first, *_ in pieces], add_special_tokens=False)
         return [
             start.ids + [token for piece in rest for token in self.encode(piece)]
             for start, (_, *rest) in zip(starts, pieces, strict=True)
@@ -49,8 +57,6 @@ class Tokenizer:
 
     def _render(self, messages: Conversation, think: bool) -> str:
         turns = [{"role": turn.role, "content": self._control_token.sub(_cut, turn.content)} for turn in messages]
-        if self._tokenizer.chat_template is None:
-            return "\n\n".join(turn["content"] for turn in turns)
         text = str(
             self._tokenizer.apply_chat_template(
                 turns, tokenize=False, add_generation_prompt=True, enable_thinking=think
@@ -65,7 +71,7 @@ class Tokenizer:
     def digest(self) -> str:
         """Changes with the vocabulary, the chat template or the stop tokens."""
         vocabulary = sorted(self.backend.get_vocab().items())
-        return digest(str(vocabulary), str(self._tokenizer.chat_template), *sorted(self.stop_ids))
+        return digest(str(vocabulary), self.chat_template, *sorted(self.stop_ids))
 
     def choice_ids(self, choices: Sequence[str]) -> list[int]:
         # Some tokenizers put a token for a space in front.

@@ -73,8 +73,9 @@ def config_file(tmp_path, model):
         run.stall_seconds = 60
         data.path = "prompts.jsonl"
         policy = {{model = "{model}", thinking = false}}
-        judge = {{model = "{model}", kind = "logit", thinking = false, reason_chars = 10}}
-        tutor = {{thinking = false, reason_chars = 10, max_criteria = 2}}
+        judge = {{model = "{model}", kind = "logit", thinking = false, reason_chars = 10, guards = false}}
+        tutor = {{thinking = false, reason_chars = 10}}
+        writer.max_criteria = 2
         sampling = {{group_size = 4, heldout_size = 2, max_tokens = 8}}
         [train]
         epochs = 2

@@ -8,22 +8,37 @@ from contextlib import nullcontext
 
 from streamrl.engines.base import Regex
 from streamrl.messages import Rollout
+from streamrl.verifier import verifier_reply
 
 NO = json.dumps({"analysis": "One is better.", "decision": {"mastered": "no"}})
 RUBRIC = json.dumps({"criteria": [{"criterion": "Does the response help?", "weight": 80}]})
 
 
+def decided(**fields):
+    return json.dumps({"analysis": "Both are strong.", "decision": {"mastered": "yes", "incomplete": "yes", **fields}})
+
+
 def yes(constraint, weight=25):
     criteria = [{"criterion": f"Does the response obey '{constraint}'?", "weight": weight}]
-    decision = {"mastered": "yes", "constraint": constraint, "criteria": criteria}
-    return json.dumps({"analysis": "Both are strong.", "decision": decision})
+    return decided(constraint=constraint, criteria=criteria)
 
 
 def plausible_reply(question):
-    """A random score, a rubric, or a new constraint."""
+    """A random score or verdict, an answer, a rubric, or whichever edit is asked for."""
+    if not question.form:
+        return f"Answer {question.seed}."
     if isinstance(question.form, Regex):
         return f"Fair.\nScore: {question.seed % 101}"
-    return RUBRIC if "criteria" in question.form.schema["properties"] else yes(f"Also, say {question.seed}.")
+    fields = question.form.schema["properties"]
+    if "1" in fields:
+        return verifier_reply([("Fair.", bool(question.seed >> int(number) & 1)) for number in fields])
+    if "criteria" in fields:
+        return RUBRIC
+    wanted = fields["decision"].get("anyOf", [fields["decision"]])[-1]["properties"]
+    if "constraint" in wanted:
+        return yes(f"Also, say {question.seed}.")
+    check = {"id": "keywords:existence", "args": {"keywords": [str(question.seed)]}}
+    return decided(prompt=f"Say {question.seed}.", check=check, weight=50, **json.loads(RUBRIC))
 
 
 class ScriptedAdvisor:

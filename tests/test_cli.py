@@ -130,14 +130,12 @@ def test_only_the_learner_imports_torch():
     subprocess.run([sys.executable, "-c", f"import sys, {modules}; assert 'torch' not in sys.modules"], check=True)
 
 
-@pytest.mark.parametrize("preset", ["quickstart", "paper", "fast"])
+@pytest.mark.parametrize("preset", ["quickstart", "paper", "paper/eva"])
 def test_init_writes_a_project_and_overwrites_nothing(tmp_path, preset):
     streamrl("init", tmp_path, "--preset", preset)
-    config = load_config(str(tmp_path / f"{preset}.toml"))
-    assert (config.data.path, config.run.templates) == (
-        str(tmp_path / "data/prompts.jsonl"),
-        str(tmp_path / "templates"),
-    )
+    config, original = load_config(str(next(tmp_path.glob("*.toml")))), load_config(preset)
+    assert (config.run.templates, config.tutor) == (str(tmp_path / "templates"), original.tutor)
+    assert config.data.path == (str(tmp_path / "data/prompts.jsonl") if preset == "quickstart" else original.data.path)
     (tmp_path / "data/prompts.jsonl").write_text("mine")
     assert "exists already" in streamrl("init", tmp_path, "--preset", preset, code=2).stderr
     assert (tmp_path / "data/prompts.jsonl").read_text() == "mine"

@@ -6,7 +6,7 @@ from streamrl.checks import Check
 from streamrl.config import JudgeConfig
 from streamrl.errors import BadReplyError, ContextOverflowError, FatalError
 from streamrl.judges import grade, make_judge, parse_verdict
-from streamrl.prompts import Revision, Turn
+from streamrl.prompts import Turn
 from streamrl.rubrics import Criterion
 from streamrl.templating import load_templates
 from streamrl.thinking import strip_thinking
@@ -18,7 +18,7 @@ RUBRIC = (Criterion("Is it kind?", 1), Criterion("No commas", 1, Check("punctuat
 
 async def scores(advisor, answers, kind="reasoning", prompt="Greet me."):
     judge = make_judge(advisor, JudgeConfig(kind=kind), TEMPLATES)
-    verdicts = await grade(judge, Revision("p", 0, (Turn("user", prompt),), RUBRIC), answers, seed=0)
+    verdicts = await grade(judge, (Turn("user", prompt),), RUBRIC, answers, seed=0)
     return [[verdict.failure or verdict.score for verdict in row] for row in verdicts]
 
 

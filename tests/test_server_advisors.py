@@ -16,7 +16,8 @@ from streamrl.messages import Role
 from streamrl.prompts import Revision, Turn
 from streamrl.rubrics import Criterion
 from streamrl.templating import load_templates
-from streamrl.tutoring import Examiner, Outcome
+from streamrl.tutoring import Case, Outcome
+from streamrl.tutoring.tutor import Tutor
 from tests import tiny
 from tests.conftest import on_servers
 from tests.fake_servers import HANG, FakeApi, FakeSglang, FakeVllm, error
@@ -46,7 +47,8 @@ def judge_on(configure, engines):
 
 
 async def scores(judge, answers=("Hi",), **shape):
-    verdicts = await grade(judge, revision(**shape), answers, seed=0)
+    asked = revision(**shape)
+    verdicts = await grade(judge, asked.messages, asked.rubric, answers, seed=0)
     return [verdict.failure or verdict.score for row in verdicts for verdict in row]
 
 
@@ -83,9 +85,8 @@ async def test_a_trace_that_the_template_opened_and_the_model_never_closed(start
 async def test_the_tutors_schema_is_sent(kind, start_server, configure, engines):
     server = await start_server(kind)
     server.reply = lambda _: {"thinking": "Both are fine.", "content": yes("Also, rhyme.")}
-    config = configure(**on_servers("judge", server), tutor__thinking=True).tutor
-    examiner = Examiner(await engines.advisor(config), config, TEMPLATES["examine"], lambda _: True)
-    assert (await examiner.examine(revision(), ["a", "b"], 0)).outcome is Outcome.MODIFIED
+    tutor = Tutor(configure(**on_servers("judge", server), tutor__thinking=True), TEMPLATES, engines)
+    assert (await tutor.examine(Case(revision(), ["a", "b"]))).outcome is Outcome.MODIFIED
     [body] = server.requests
     assert "mastered" in json.dumps(body["structured_outputs" if kind is FakeVllm else "response_format"])
     assert kind is FakeApi or body["chat_template_kwargs"] == {"enable_thinking": True}

@@ -7,11 +7,11 @@ from sqlalchemy import text
 from sqlalchemy.exc import DBAPIError
 
 from streamrl.errors import FatalError
-from streamrl.messages import Group, Job, Purpose, Role, Rollout, Stage
-from streamrl.rubrics import Criterion, Verdict
+from streamrl.messages import Group, Job, Purpose, Role, Rollout, Route, Stage
+from streamrl.rubrics import Criterion, Grades, Verdict, reward
 from streamrl.store import database, history, jobs, results, runs, schema, training
 from streamrl.store.training import Checkpoint
-from streamrl.tutoring import Advice, Examination, Outcome, apply_advice
+from streamrl.tutoring import Examination, Outcome
 from streamrl.workers.run import open_run
 from tests.pipeline import column, query
 
@@ -35,13 +35,18 @@ async def sampled(run, job, group=None, answers=("a", "b")):
 
 
 def examine_job(prompt="p0", round_=1):
-    return Job(Purpose.EXAMINE, prompt, step=round_, epoch=round_, round=round_, revision=0)
+    return Job(Purpose.EXAMINE, prompt, step=round_, epoch=round_, round=round_, revision=0, route=Route.SAMPLED)
 
 
 async def append(run, job, constraint):
     revision = await run.store.read(history.revision_of, job)
-    examination = apply_advice(revision, Advice("Both are strong.", constraint, RUBRIC), lambda _: True)
-    await run.store.write(results.save_examination, job, examination, ("a", "b"))
+    examination = Examination(Outcome.MODIFIED, "Both are strong.", None, revision.append(constraint, RUBRIC), "ab")
+    await run.store.write(results.save_examination, job, examination)
+
+
+async def judged(run, job, verdicts):
+    grades = Grades(RUBRIC, verdicts, [reward(RUBRIC, row) for row in verdicts])
+    await run.store.write(results.save_grades, job, await run.store.read(history.revision_of, job), grades)
 
 
 def test_the_migrations_build_the_schema(run):
@@ -69,23 +74,23 @@ async def test_racing_tutors_extend_a_revision_once(run):
     [constraint] = column(run, "SELECT constraint_text FROM tutor_examinations")
     lineage = column(run, "SELECT prompt_text FROM prompt_lineage WHERE prompt_id = 'p0' ORDER BY revision")
     assert lineage == ["Prompt 0.", f"Prompt 0. {constraint}"]
-    with pytest.raises(DBAPIError):
-        await append(run, await sampled(run, examine_job(round_=2)), "Also, fork.")
+    await append(run, await sampled(run, examine_job(round_=2)), "Also, fork.")
+    assert column(run, "SELECT outcome FROM tutor_examinations ORDER BY round") == ["modified", "refused"]
 
 
 async def test_the_first_commit_wins_at_every_stage(run):
     await sampled(run, TRAIN, group_of(5), ("first", "first"))
     await sampled(run, TRAIN, group_of(6), ("second", "second"))
     for score in (10, 99):
-        await run.store.write(results.save_verdicts, TRAIN, RUBRIC, [[Verdict(score)], [Verdict(score + 1)]])
+        await judged(run, TRAIN, [[Verdict(score)], [Verdict(score + 1)]])
     scored = await run.store.read(results.scored_group, TRAIN.key)
     assert (scored.group, scored.rewards) == (group_of(5), [10, 11])
-    assert await run.store.read(results.answers, TRAIN) == ["first", "first"]
+    assert (await run.store.read(results.answers_and_cuts, TRAIN))[0] == ["first", "first"]
 
 
 async def test_a_failed_judgment_is_null_with_its_reason(run):
     await sampled(run, TRAIN)
-    await run.store.write(results.save_verdicts, TRAIN, RUBRIC, [[Verdict(80)], [Verdict(None, failure="cut off")]])
+    await judged(run, TRAIN, [[Verdict(80)], [Verdict(None, failure="cut off")]])
     assert query(run, "SELECT score, failure FROM criterion_scores ORDER BY response") == [
         (80, None),
         (None, "cut off"),
@@ -96,7 +101,7 @@ async def test_a_failed_judgment_is_null_with_its_reason(run):
 async def test_failed_examinations_stay_out_of_the_modification_rate(run):
     await append(run, await sampled(run, examine_job("p0")), "Also, rhyme.")
     declined = await sampled(run, examine_job("p1"))
-    await run.store.write(results.save_examination, declined, Examination(Outcome.DECLINED), ("a", "b"))
+    await run.store.write(results.save_examination, declined, Examination(Outcome.DECLINED))
     await run.store.write(jobs.record_failure, await sampled(run, examine_job("p2")), Stage.TUTOR, "broken", 1)
     assert query(run, "SELECT examined, modified, declined, failed, modification_rate FROM tutor_rounds") == [
         (3, 1, 1, 1, 0.5)
@@ -119,7 +124,7 @@ async def test_a_replaced_lease_holder_can_write_nothing(run):
 
 async def test_the_learner_checks_the_lag_itself(run):
     late = await sampled(run, Job(Purpose.TRAIN, "p0", step=5, epoch=1, revision=0), group_of(5, version=1))
-    await run.store.write(results.save_verdicts, late, RUBRIC, [[Verdict(1)], [Verdict(2)]])
+    await judged(run, late, [[Verdict(1)], [Verdict(2)]])
     await run.store.write(training.log_batch, await run.store.write(runs.take_lease, Role.LEARNER), 5, [late.key], 2)
     assert await run.store.read(training.batch, 5) == []
     assert column(run, "SELECT reason FROM jobs") == ["its rollouts were more than 2 versions old"]
@@ -127,7 +132,10 @@ async def test_the_learner_checks_the_lag_itself(run):
 
 async def test_awkward_text_is_stored(run):
     await sampled(run, TRAIN, answers=("a\0b\u2028\x85😀", "'); DROP TABLE jobs; --"))
-    assert await run.store.read(results.answers, TRAIN) == ["a\ufffdb\u2028\x85😀", "'); DROP TABLE jobs; --"]
+    assert (await run.store.read(results.answers_and_cuts, TRAIN))[0] == [
+        "a\ufffdb\u2028\x85😀",
+        "'); DROP TABLE jobs; --",
+    ]
 
 
 def test_a_store_from_a_newer_release_is_refused(run):
@@ -140,7 +148,7 @@ def test_a_store_from_a_newer_release_is_refused(run):
 async def test_empty_answers_do_not_hide_a_failed_judge(run):
     await sampled(run, TRAIN, Group([1], group_of(5).rollouts * 2), ("", "", "a", "b"))
     verdicts = [[Verdict(0)]] * 2 + [[Verdict(None, failure="down")]] * 2
-    await run.store.write(results.save_verdicts, TRAIN, RUBRIC, verdicts)
+    await judged(run, TRAIN, verdicts)
     assert column(run, "SELECT stage FROM jobs") == ["dropped"]
 
 

@@ -50,3 +50,10 @@ def test_truncation_saved_with_a_tokenizer_is_ignored(tmp_path):
     backend.enable_padding(length=200)
     backend.save(str(tmp_path / "tokenizer.json"))
     assert len(Tokenizer(tmp_path).encode("x" * 100)) == 100
+
+
+def test_a_base_model_is_shown_a_transcript(tmp_path):
+    tiny.save_tokenizer(tmp_path, None)
+    tokenizer = Tokenizer(tmp_path)
+    ids = tokenizer.encode_chat((Turn("system", "Be brief."), *HELLO), think=True)
+    assert tokenizer.decode(ids) == "System: Be brief.\n\nUser: Hello\n\nAssistant:"

@@ -1,27 +1,40 @@
 import json
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
+from streamrl.checks import Check
 from streamrl.config import TutorConfig
 from streamrl.errors import BadReplyError
-from streamrl.prompts import Revision, Turn, append_constraint
-from streamrl.rubric_writing import write_rubric
+from streamrl.prompts import Revision, Turn
 from streamrl.rubrics import Criterion
 from streamrl.templating import load_templates
-from streamrl.tutoring import Examiner, Outcome
-from tests.fakes import NO, ScriptedAdvisor, yes
+from streamrl.tutoring import Case, Outcome, Visit, rules, triggers
+from streamrl.tutoring.tutor import Tutor
+from tests.fakes import NO, RUBRIC, ScriptedAdvisor, ScriptedEngines, decided, plausible_reply, yes
 
 TEMPLATES = load_templates()
 HISTORY = (Turn("system", "Be brief."), Turn("user", "Hi"), Turn("assistant", "Hello"))
 SEED = Revision("p", 0, (*HISTORY, Turn("user", "Write a poem. Use no commas.")), (Criterion("Is it a poem?", 60),))
+RHYMES = SEED.append("Also, rhyme.", [Criterion("Does it rhyme?", 25)])
 
 
-async def examine(reply, revision=SEED, pair=("one", "two"), fits=lambda _: True):
-    examiner = Examiner(ScriptedAdvisor(lambda _: reply), TutorConfig(), TEMPLATES["examine"], fits)
-    return await examiner.examine(revision, pair, seed=0)
+@pytest.fixture
+def tutor(configure):
+    def make(reply, **settings):
+        advisor = ScriptedAdvisor(reply if callable(reply) else lambda _: reply)
+        return Tutor(configure(**settings), TEMPLATES, ScriptedEngines(advisor=advisor))
+
+    return make
 
 
-async def test_a_yes_appends_and_keeps_everything_else():
+@pytest.fixture
+def examine(tutor):
+    return lambda reply, revision=SEED, pair=("one", "two"), **more: tutor(reply, **more).examine(Case(revision, pair))
+
+
+async def test_a_yes_appends_and_keeps_everything_else(examine):
     examination = await examine(yes("Also, rhyme."))
     assert examination.outcome is Outcome.MODIFIED
     assert examination.revision.number == 1
@@ -31,23 +44,23 @@ async def test_a_yes_appends_and_keeps_everything_else():
 
 @pytest.mark.parametrize(("prompt", "joined"), [("Go!  ", "Go! X"), ("Go", "Go\nX"), ("A.\nB.", "A.\nB.\nX")])
 def test_joining(prompt, joined):
-    assert append_constraint(Revision("p", 0, (Turn("user", prompt),), ()), "X", ()).messages[0].content == joined
+    assert Revision("p", 0, (Turn("user", prompt),), ()).append("X", ()).messages[0].content == joined
 
 
-async def test_a_no_and_an_empty_answer_are_declined():
+async def test_a_no_and_an_empty_answer_are_declined(examine):
     assert (await examine(NO)).outcome is Outcome.DECLINED
     assert (await examine(yes("Also, rhyme."), pair=("one", ""))).outcome is Outcome.DECLINED
 
 
 @pytest.mark.parametrize("constraint", ["Also, RHYME!", "Also, use no commas."])
-async def test_a_duplicate_is_refused_with_its_reason(constraint):
+async def test_a_duplicate_is_refused_with_its_reason(examine, constraint):
     examination = await examine(yes(constraint), (await examine(yes("Also, rhyme."))).revision)
     assert (examination.outcome, examination.revision) == (Outcome.REFUSED, None)
     assert "already" in examination.reason
 
 
-async def test_a_constraint_past_the_limit_is_refused_with_its_reason():
-    examination = await examine(yes("Also, rhyme."), fits=lambda messages: len(messages[-1].content) < 30)
+async def test_a_constraint_past_the_limit_is_refused_with_its_reason(examine):
+    examination = await examine(yes("Also, rhyme."), data__max_prompt_tokens=100)
     assert (examination.outcome, examination.revision) == (Outcome.REFUSED, None)
     assert "token limit" in examination.reason
 
@@ -56,22 +69,152 @@ async def test_a_constraint_past_the_limit_is_refused_with_its_reason():
     "reply",
     ["", "yes", yes(" "), yes("Also, x.", 0), yes("Also, x.", -1), yes("Also, x.", 101), NO.replace('"no"', '"yes"')],
 )
-async def test_a_broken_tutor_fails_and_never_looks_like_a_no(reply):
+async def test_a_broken_tutor_fails_and_never_looks_like_a_no(examine, reply):
     examination = await examine(reply)
     assert (examination.outcome, examination.revision) == (Outcome.FAILED, None)
 
 
-async def written(criteria):
-    advisor = ScriptedAdvisor(lambda _: json.dumps({"criteria": criteria}))
-    return await write_rubric(advisor, TutorConfig(), TEMPLATES["rubric"], SEED.messages, 0)
+async def written(tutor, criteria):
+    return await tutor(json.dumps({"criteria": criteria})).write_rubric(SEED.messages, 0)
 
 
 @pytest.mark.parametrize("weights", [[], [0, 0], [-1, 2], [float("nan")], [1] * 21])
-async def test_a_written_rubric_is_validated(weights):
+async def test_a_written_rubric_is_validated(tutor, weights):
     with pytest.raises(BadReplyError):
-        await written([{"criterion": f"Is it {n}?", "weight": weight} for n, weight in enumerate(weights)])
+        await written(tutor, [{"criterion": f"Is it {n}?", "weight": weight} for n, weight in enumerate(weights)])
 
 
-async def test_a_written_rubric_has_no_repeats_and_no_checks():
+async def test_a_written_rubric_has_no_repeats_and_no_checks(tutor):
     criterion = {"criterion": "Is it good?", "weight": 75, "check": {"id": "punctuation:no_comma"}}
-    assert await written([criterion, criterion]) == (Criterion("Is it good?", 75),)
+    assert await written(tutor, [criterion, criterion]) == (Criterion("Is it good?", 75),)
+
+
+@given(
+    st.lists(st.tuples(st.sampled_from(["append", "reset", "retire"]), st.text("a .\n", max_size=4), st.integers(0, 3)))
+)
+def test_any_history_equals_the_seed_with_what_is_still_in_force(edits):
+    revision, in_force = SEED, []
+    for number, (edit, text, count) in enumerate(edits):
+        added = text, [Criterion(f"{number}.{index}", 1) for index in range(count)]
+        if edit != "retire":
+            revision, in_force = getattr(revision, edit)(*added), [*in_force * (edit == "append"), added]
+        elif in_force:
+            revision = revision.retire(revision.constraints[count % len(in_force)], "why")
+            del in_force[count % len(in_force)]
+    expected = SEED
+    for added in in_force:
+        expected = expected.append(*added)
+    assert (revision.messages, revision.rubric, revision.base_rubric) == (
+        expected.messages,
+        expected.rubric,
+        SEED.rubric,
+    )
+
+
+async def test_reset_shows_the_current_prompt_and_replaces_its_constraint(examine):
+    revision = (
+        await examine(
+            lambda q: yes("Also, hum.") if "rhyme" in q.messages[0].content else NO, RHYMES, tutor__edit="reset"
+        )
+    ).revision
+    assert (revision.number, revision.messages[-1].content) == (2, "Write a poem. Use no commas. Also, hum.")
+    assert [each.criterion for each in revision.rubric] == ["Is it a poem?", "Does the response obey 'Also, hum.'?"]
+
+
+async def test_a_rewrite_gets_a_new_rubric_or_else_changes_nothing(examine):
+    def reply(rubric):
+        return lambda q: rubric if "criteria" in q.form.schema["properties"] else decided(prompt="Write a sonnet.")
+
+    revision = (await examine(reply(RUBRIC), RHYMES, tutor__edit="rewrite")).revision
+    assert (revision.messages, revision.constraints) == ((*HISTORY, Turn("user", "Write a sonnet.")), ())
+    assert [each.criterion for each in revision.rubric] == ["Does the response help?"]
+    assert (await examine(reply("{}"), tutor__edit="rewrite")).outcome is Outcome.FAILED
+    assert (
+        await examine(decided(prompt="Write a poem; use no commas"), tutor__edit="rewrite")
+    ).outcome is Outcome.FAILED
+
+
+async def test_the_rubric_edit_leaves_the_prompt_and_repeats_no_criterion(examine):
+    revision = (await examine(plausible_reply, tutor__edit="rubric")).revision
+    assert (revision.messages, len(revision.rubric), revision.edit) == (SEED.messages, 2, "rubric")
+    assert (await examine(plausible_reply, revision, tutor__edit="rubric")).outcome is Outcome.REFUSED
+
+
+async def test_evolutions_chain_and_a_failed_link_stays_put(examine):
+    replies = iter([decided(prompt="One."), "?", "?", "?", decided(prompt="Two."), decided(prompt="x" * 9000), RUBRIC])
+    seen = []
+
+    def reply(question):
+        seen.append(question.messages[0].content)
+        return next(replies)
+
+    revision = (await examine(reply, tutor__trigger="always", tutor__edit="evolve", tutor__evolutions=4)).revision
+    assert (revision.number, revision.edit, revision.messages[-1].content) == (1, "evolve", "Two.")
+    assert ["One." in each for each in seen] == [False, True, True, True, True, False, False]
+
+
+async def test_a_checked_constraint_is_ours_in_words_and_must_be_compatible(examine):
+    def pick(name, revision=SEED, **args):
+        return examine(decided(check={"id": name, "args": args}, weight=50), revision, tutor__edit="append_checked")
+
+    revision, check = (await pick("change_case:english_lowercase")).revision, Check("change_case:english_lowercase")
+    assert revision.rubric[-1] == Criterion(check.rule().demand(), 50, check)
+    assert revision.messages[-1].content.endswith(check.rule().demand())
+    assert (await pick("change_case:english_capital", revision)).outcome is Outcome.REFUSED
+    for name in ("os:system", "json:value", "keywords:existence"):
+        assert (await pick(name)).outcome is Outcome.FAILED
+
+
+async def test_mismatched_pairs_come_from_the_tutors_model(examine):
+    examination = await examine(lambda q: NO if q.form else f"answer {q.seed}", pair=(), tutor__trigger="mismatched")
+    assert (examination.outcome, len(set(examination.pair))) == (Outcome.DECLINED, 2)
+
+
+@pytest.mark.parametrize("domain", ["reasoning", "code", "sourcing"])
+async def test_a_domain_steers_the_constraint(examine, domain):
+    def reply(question):
+        return yes("Also, x.") if TEMPLATES[f"domain_{domain}"].render() in question.messages[0].content else NO
+
+    assert (await examine(reply, tutor__domain=domain)).outcome is Outcome.MODIFIED
+
+
+@pytest.mark.parametrize(
+    ("answers", "rewards", "selected"),
+    [
+        ("abcd", [90, 92, 90, 92], True),
+        ("abcd", [90, 96, 90, 96], False),
+        ("abcd", [90, 90, 90, None], False),
+        ([""] * 4, [0] * 4, False),
+    ],
+)
+def test_variance_needs_enough_real_scores_that_agree(answers, rewards, selected):
+    case = Case(SEED, answers, base_rewards=rewards)
+    assert triggers.decide(TutorConfig(trigger="variance"), case).selected is selected
+
+
+@pytest.mark.parametrize(("gap", "typical", "selected"), [(0, 20, 0), (20, 20, 25), (60, 20, 75), (0, 0, 25)])
+def test_gap_selects_in_proportion(gap, typical, selected):
+    cases = [Case(SEED, "ab", [10, 10 + gap], draw=(n + 0.5) / 100, typical_gap=typical) for n in range(100)]
+    assert sum(triggers.decide(TutorConfig(trigger="gap", share=0.25), each).selected for each in cases) == selected
+
+
+@pytest.mark.parametrize(
+    ("visits", "retired"),
+    [
+        ([(1, [0, 50]), (1, [10])], True),
+        ([(1, [0, 51]), (1, [0])], False),
+        ([(1, [0])], False),
+        ([(1, [0]), (0, [0])], False),
+        ([(1, [0, None]), (1, [0])], False),
+        ([(1, []), (1, [0])], False),
+    ],
+)
+def test_only_real_misses_retire_a_constraint(visits, retired):
+    seen = [Visit("key", revision, [{"Does it rhyme?": score} for score in scores]) for revision, scores in visits]
+    assert bool(rules.retirement(Case(RHYMES, visits=seen), 2)) is retired
+    assert not rules.retirement(Case(RHYMES, visits=seen), 0)
+
+
+async def test_a_retired_constraint_does_not_come_back(tutor):
+    examination = await tutor(yes("Also, rhyme!")).examine(Case(SEED, "ab", retired=["Also, rhyme."]))
+    assert examination.outcome is Outcome.REFUSED

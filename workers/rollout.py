@@ -5,7 +5,7 @@ from functools import lru_cache, partial
 
 from streamrl.concurrency import first_of
 from streamrl.engines.base import Sampling
-from streamrl.messages import Group, Job, Purpose
+from streamrl.messages import Group, Job, Purpose, Route
 from streamrl.store import history, results, training
 from streamrl.tokenizer import load_tokenizer
 from streamrl.workers.worker import Worker
@@ -21,8 +21,9 @@ async def work(worker: Worker) -> None:
     encode = lru_cache(RECENT_PROMPTS)(partial(tokenizer.encode_chat, think=config.policy.thinking))
     sizes = {
         Purpose.TRAIN: config.sampling.group_size,
-        Purpose.EXAMINE: 2,
         Purpose.EVALUATE: config.sampling.heldout_size,
+        Route.SAMPLED: 2,
+        Route.JUDGED: config.tutor.rollouts or config.sampling.group_size,
     }
 
     async def catch_up() -> None:
@@ -39,7 +40,7 @@ async def work(worker: Worker) -> None:
         prompt_ids = await asyncio.to_thread(encode, revision.messages)
         # Held-out seeds are the same at every version, which takes noise out of the comparison.
         occasion = job.prompt_id if job.purpose is Purpose.EVALUATE else job.key
-        seeds = [worker.seed(occasion, number) for number in range(sizes[job.purpose])]
+        seeds = [worker.seed(occasion, number) for number in range(sizes[job.route or job.purpose])]
         rollouts = await sampler.sample(prompt_ids, Sampling.of(config.sampling), seeds)
         texts = await asyncio.to_thread(tokenizer.decode_all, [rollout.token_ids for rollout in rollouts])
         answers = [tokenizer.answer(prompt_ids, text) for text in texts]

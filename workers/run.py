@@ -4,23 +4,25 @@ import re
 import secrets
 from dataclasses import dataclass
 from functools import partial
+from operator import attrgetter
 
 from filelock import FileLock
 from msgspec.structs import replace
 from tenacity import Retrying, retry_if_exception_type, stop_after_delay, wait_fixed
 
-from streamrl.config import Config
-from streamrl.config_files import SETTINGS, fixed_settings
+from streamrl.config import MODEL_ROLES, Config
+from streamrl.config_files import FUNCTION_KEYS, SETTINGS, fixed_settings
 from streamrl.data import file_digest, select_prompts
 from streamrl.errors import FatalError
 from streamrl.hub import model_folder
 from streamrl.limits import prompt_fits
 from streamrl.plan import Plan
+from streamrl.plugins import is_function, load_function
 from streamrl.run_folder import Identity, RunFolder
 from streamrl.seeds import digest
 from streamrl.store import history, jobs, runs, training
 from streamrl.store.database import Store, Transaction, open_database, public_url
-from streamrl.templating import PromptTemplate, load_templates
+from streamrl.templating import PromptTemplate, load_templates, templates_in_use
 from streamrl.tokenizer import load_tokenizer
 
 JOIN_SECONDS = 120
@@ -117,14 +119,15 @@ def _data_files(config: Config) -> dict[str, str]:
 
 def _settings(config: Config, templates: dict[str, PromptTemplate]) -> Settings:
     """What shapes the result. Files go by their digest."""
-    for settings in (config.policy, config.judge, config.tutor):
+    for settings in (getattr(config, role) for role in MODEL_ROLES):
         if settings.engine != "openai":
             model_folder(settings.model, weights=False)
     context = load_tokenizer(config.policy.model).context
     if config.sampling.max_tokens >= context:
         raise FatalError(f"sampling.max_tokens leaves no room for a prompt in the policy's context of {context} tokens")
-    used = (f"judge_{config.judge.kind}", "examine", "rubric")
-    digests = {f"template.{name.partition('_')[0]}": digest(templates[name].source) for name in used}
+    for name in filter(is_function, attrgetter(*FUNCTION_KEYS)(config)):
+        load_function(name)
+    digests = {f"template.{use}": digest(templates[name].source) for use, name in templates_in_use(config).items()}
     return fixed_settings(config) | digests | {"policy.tokenizer": load_tokenizer(config.policy.model).digest()}
 
 
@@ -152,7 +155,10 @@ def _resume(tx: Transaction, config: Config, settings: Settings, plan: Plan) -> 
     changed = _changes(record.settings, settings)
     for key, value in changed.items():
         # The schedule of rounds is part of the plan, from which jobs have been issued.
-        acceptable = key.startswith(("judge.", "tutor.", "template.")) and key not in ("tutor.every", "tutor.start")
+        acceptable = key.startswith(("judge.", "tutor.", "writer.", "template.")) and key not in (
+            "tutor.every",
+            "tutor.start",
+        )
         if not (acceptable and config.run.accept_changes):
             by_value = key in SETTINGS and SETTINGS[key].fixed
             change = f"{key} was {record.settings[key]} and is now {value}" if by_value else f"{key} has changed"

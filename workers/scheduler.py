@@ -4,7 +4,7 @@ import asyncio
 from typing import NoReturn
 
 from streamrl.concurrency import first_of
-from streamrl.messages import SETTLED, Job, Purpose, Stage, job_key
+from streamrl.messages import Job, Purpose, Stage, job_key
 from streamrl.plan import evaluation_jobs
 from streamrl.store import history, jobs, runs, training
 from streamrl.store.database import Transaction
@@ -44,13 +44,15 @@ def _due_jobs(tx: Transaction, run: Run) -> list[Job]:
     version = training.version(tx)
     plan = run.current_plan(tx)
     steps = plan.horizon(version)
-    heldout = run.heldout if version == 0 or not steps else []
-    stages = jobs.stages(tx, version, steps.stop)
+    due = plan.last_evaluation(version)
+    stages = jobs.stages(tx, version, steps.stop) | jobs.stages(tx, due, due)
+    keys = {each: job_key(Purpose.EVALUATE, due, each) for each in run.heldout if due or not version}
+    heldout = [each for each, key in keys.items() if key not in stages]
     revisions = history.latest_revisions(tx, {*heldout, *(each for step in steps for each in plan.prompts(step))})
-    # Training waits until the held-out answers are sampled, so that they come from the starting model.
-    sampled = all(stages.get(job_key(Purpose.EVALUATE, 0, each), Stage.ROLLOUT) != Stage.ROLLOUT for each in heldout)
+    # Only the first evaluation holds training up, until its answers are sampled from the starting model.
+    sampled = version > 0 or all(stages.get(key, Stage.ROLLOUT) != Stage.ROLLOUT for key in keys.values())
     return [
-        *evaluation_jobs(heldout, version, stages, revisions),
+        *evaluation_jobs(heldout, due, stages, revisions),
         *plan.training_jobs(version, stages, revisions, may_train=sampled),
     ]
 
@@ -59,10 +61,9 @@ def _is_complete(tx: Transaction, run: Run) -> bool:
     version = training.version(tx)
     if version < run.current_plan(tx).steps or all(each.step < version for each in training.kept_checkpoints(tx)):
         return False
-    stages = jobs.stages(tx, version, version) | jobs.stages(tx, 0, 0)
-    return all(
-        stages.get(job_key(Purpose.EVALUATE, at, each)) in SETTLED for each in run.heldout for at in (0, version)
-    )
+    stages = jobs.stages(tx, version, version)
+    issued = all(job_key(Purpose.EVALUATE, version, each) in stages for each in run.heldout)
+    return issued and all(job.purpose is not Purpose.EVALUATE for job, _ in jobs.outstanding(tx))
 
 
 async def _resend(worker: Worker) -> NoReturn:

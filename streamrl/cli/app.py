@@ -161,6 +161,19 @@ def lineage(
     reporting.lineage(run, prompt, limit, json)
 
 
+@app.command()
+def retire(
+    run: RunPath,
+    prompt: Annotated[str, typer.Argument(help="A prompt's id.")],
+    revision: Annotated[int, typer.Argument(help="The revision that added the constraint.")],
+    reason: Annotated[str, typer.Option(help="Kept in the lineage.")] = "retired by an operator",
+) -> None:
+    """Take one constraint off a prompt, with a new revision. The run may be live."""
+    from streamrl.cli import retiring
+
+    retiring.retire(run, prompt, revision, reason)
+
+
 def main() -> None:
     from streamrl.cli import terminal
 

@@ -8,6 +8,7 @@ from contextlib import aclosing
 from functools import partial
 
 import msgspec
+from msgspec.structs import replace
 from safetensors import safe_open
 
 from streamrl.bus.jetstream import JetStreamBus
@@ -19,8 +20,8 @@ from streamrl.data import select_prompts
 from streamrl.engines.pool import Engines
 from streamrl.engines.remote.server import ServerDownError
 from streamrl.errors import BadReplyError, ContextOverflowError, FatalError
+from streamrl.grading import Grader
 from streamrl.hub import WEIGHT_FILES, model_folder
-from streamrl.judges import grade, make_judge
 from streamrl.limits import prompt_fits
 from streamrl.projection import disk_bytes
 from streamrl.prompts import Revision, Turn
@@ -28,7 +29,8 @@ from streamrl.rubrics import Criterion
 from streamrl.run_folder import RunFolder
 from streamrl.store.database import open_database, public_url
 from streamrl.templating import load_templates
-from streamrl.tutoring import Examiner, Outcome
+from streamrl.tutoring import Case, Outcome
+from streamrl.tutoring.tutor import Tutor
 
 CHECK_SECONDS = 900
 EXAMPLE = Revision("doctor", 0, (Turn("user", "Name a fruit."),), (Criterion("Does the response name a fruit?", 100),))
@@ -120,20 +122,20 @@ class Doctor:
         return detail
 
     async def _judge(self) -> str:
-        config = self._config.judge
-        judge = make_judge(await self._engines.advisor(config), config, self._templates)
-        [[verdict]] = await grade(judge, EXAMPLE, ["An apple."], seed=0)
+        grader = Grader(self._config.judge, self._templates, self._engines)
+        [[verdict, *_]] = (await grader.grade(EXAMPLE.messages, EXAMPLE.rubric, ["An apple."], seed=0)).verdicts
         if verdict.score is None:
             raise FatalError(f"{verdict.failure}; raise judge.max_tokens, or change the template or the model")
         return f"a right answer scored {verdict.score:.0f}"
 
     async def _tutor(self) -> str:
-        config = self._config.tutor
-        examiner = Examiner(await self._engines.advisor(config), config, self._templates["examine"], lambda _: True)
-        examination = await examiner.examine(EXAMPLE, ["An apple.", "A pear."], seed=0)
+        config = replace(self._config, tutor=replace(self._config.tutor, trigger="pairwise"))
+        examination = await Tutor(config, self._templates, self._engines).examine(
+            Case(EXAMPLE, ["An apple.", "A pear."])
+        )
         if examination.outcome is Outcome.FAILED:
             raise FatalError(f"{examination.reason}; raise tutor.max_tokens, or change the template or the model")
-        constraint = examination.advice and examination.advice.constraint
+        constraint = examination.proposal and examination.proposal.constraint
         return f"two right answers: {examination.outcome}" + (f" ({constraint})" if constraint else "")
 
 

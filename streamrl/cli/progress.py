@@ -39,11 +39,12 @@ class _Display:
             await asyncio.sleep(REFRESH_SECONDS)
 
     async def refresh(self) -> None:
-        progress, steps, constraints = await self._store.read(self._news)
-        for row in constraints:
+        progress, steps, revisions = await self._store.read(self._news)
+        for row in revisions:
             if (row["prompt_id"], row["revision"]) not in self._shown:
-                say(f"  + {row['prompt_id']}, from step {row['step']}: {one_line(row['constraint_text'])}", "cyan")
-        self._shown = {(row["prompt_id"], row["revision"]) for row in constraints}
+                change = row["edit"] + (f' "{row["constraint_text"]}"' if row["constraint_text"] else "")
+                say(f"  {row['prompt_id']}, from step {row['step']}: {one_line(change)}", "cyan")
+        self._shown = {(row["prompt_id"], row["revision"]) for row in revisions}
         self._step = progress.step
         if not console.is_terminal:
             for row in steps:
@@ -58,7 +59,7 @@ class _Display:
         )
 
     def _news(self, tx: Transaction) -> tuple[reports.Progress, list[reports.Row], list[reports.Row]]:
-        return reports.progress(tx), reports.steps_after(tx, self._step), reports.constraints_after(tx, self._step)
+        return reports.progress(tx), reports.steps_after(tx, self._step), reports.revisions_after(tx, self._step)
 
 
 def _position(step: int, progress: reports.Progress) -> str:

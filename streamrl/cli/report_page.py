@@ -40,7 +40,7 @@ def write_report(path: Path, out: Path) -> None:
         "Modification rate": partial(_curves, rounds, "round", {"modification_rate": ""}),
         "Earlier reward, by the tutor's verdict": partial(_bars, verdicts, verdict_names),
         "Reward on the seed's criteria, by constraints": partial(
-            _bars, depths, [str(row["revision"]) for row in depths]
+            _bars, depths, [str(row["constraints"]) for row in depths]
         ),
     }
     training = {title: partial(_curves, steps, "step", series) for title, series in CURVES.items()}

@@ -13,6 +13,7 @@ from streamrl.messages import Stage
 from streamrl.run_folder import RunFolder
 from streamrl.store import reports
 from streamrl.store.database import Store, open_database
+from streamrl.tutoring import Outcome
 
 
 def open_store(folder: RunFolder) -> Store:
@@ -91,21 +92,24 @@ def summary(store: Store, folder: RunFolder) -> None:
 
 def _print_lineage(revisions: list[reports.Row]) -> None:
     say(f"Lineage of {revisions[0]['prompt_id']}", "bold")
-    earlier = 0
+    earlier: list[reports.Row] = []
     for row in revisions:
-        origin = f"appended for step {row['step']}" if row["revision"] else "the seed"
+        origin = f"{row['edit']} for step {row['step']}" if row["revision"] else "the seed"
         rewards = (
             f"reward {number(row['reward_mean'])}, std {number(row['reward_std'])}, groups trained: {row['visits']}"
         )
         say(f"  revision {row['revision']}, {origin} ({rewards})")
         say(f"    {one_line(row['constraint_text'] or row['prompt_text'], 1000)}", "cyan")
-        if examination := row["examination"]:
-            for label, field in (("pair, A", "response_a"), ("pair, B", "response_b"), ("tutor", "reasoning")):
-                say(f"    {label}: {one_line(examination[field], 400)}")
-        for criterion in row["rubric"][earlier:]:
-            checked = " (checked)" if criterion.get("check") else ""
-            say(f"    {criterion['weight']:>5g}  {one_line(criterion['criterion'])}{checked}")
-        earlier = len(row["rubric"])
+        notes = row | (row["examination"] or {})
+        labels = {"response_a": "pair, A", "response_b": "pair, B", "reasoning": "tutor", "reason": "reason"}
+        for field, label in labels.items():
+            if notes.get(field):
+                say(f"    {label}: {one_line(notes[field], 400)}")
+        for criterion in row["rubric"]:
+            if criterion not in earlier:
+                checked = " (checked)" if criterion.get("check") else ""
+                say(f"    {criterion['weight']:>5g}  {one_line(criterion['criterion'])}{checked}")
+        earlier = row["rubric"]
 
 
 def ledger_line(ledger: reports.Ledger) -> str:
@@ -116,7 +120,7 @@ def ledger_line(ledger: reports.Ledger) -> str:
 
 
 def round_line(row: reports.Row) -> str:
-    outcomes = ", ".join(f"{row[outcome]} {outcome}" for outcome in ("modified", "declined", "refused", "failed"))
+    outcomes = ", ".join(f"{row[outcome]} {outcome}" for outcome in Outcome)
     return f"round {row['round']}: {outcomes}"
 
 

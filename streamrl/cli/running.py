@@ -36,14 +36,11 @@ from streamrl.workers.shift import Shift
 SHIFT = Shift()
 
 
-async def train(source: str, overrides: Sequence[str]) -> None:
-    async def work(run: Run) -> None:
-        await _host(run, list(Role))
-
+async def train(source: str, overrides: Sequence[str]) -> Run:
     config = load_config(source, overrides)
     if "," in config.train.device:
         raise FatalError("train.device names several devices, which takes several processes; use streamrl up")
-    await _lead(config, source, overrides, work)
+    return await _lead(config, source, overrides, partial(_host, roles=list(Role)))
 
 
 async def up(source: str, overrides: Sequence[str]) -> None:
@@ -88,7 +85,7 @@ async def _rank(config: Config) -> None:
         await ranks.device.run(team.dismiss, ranks)
 
 
-def until_stopped(command: Coroutine[Any, Any, None]) -> None:
+def until_stopped(command: Coroutine[Any, Any, object]) -> None:
     """Run a command. On a signal it hands back its jobs, and on any early end it leaves without waiting for threads."""
 
     async def main() -> None:
@@ -96,14 +93,14 @@ def until_stopped(command: Coroutine[Any, Any, None]) -> None:
         for number in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
 
-        async def signalled() -> int:
+        async def signalled() -> signal.Signals:
             if (number := await signals.get()) == signal.SIGTERM:
                 await SHIFT.drain()
-            return number
+            return signal.Signals(number)
 
         try:
-            if received := await first_of(command, signalled()):
-                terminal.exit_now(128 + received, "Stopped. The same command resumes the run.")
+            if isinstance(received := await first_of(command, signalled()), signal.Signals):
+                terminal.exit_now(128 + received, "Stopped. The same command carries on.")
         except FatalError as error:
             terminal.exit_now(error.exit_code, f"error: {error}")
         except Exception as error:
@@ -115,7 +112,7 @@ def until_stopped(command: Coroutine[Any, Any, None]) -> None:
 
 async def _lead(
     config: Config, source: str, overrides: Sequence[str], work: Callable[[Run], Coroutine[Any, Any, None]]
-) -> None:
+) -> Run:
     """What train and up share: the checks, the inference servers, the progress bar and the summary."""
     await _check_bus(config)
     with _alone_in(RunFolder(config.run.dir)):
@@ -125,11 +122,12 @@ async def _lead(
         length = run.plan.steps if run.plan.steps < NO_END else "unlimited"
         terminal.say(f"{run.folder.path}: {length} steps of {config.policy.model}", "bold")
         if (await run.store.read(runs.get)).state is not runs.State.FINISHED:
-            for settings in (config.policy, config.judge, config.tutor):
+            for settings in (getattr(config, role) for role in MODEL_ROLES):
                 if settings is config.policy or not settings.urls:
                     await asyncio.to_thread(model_folder, settings.model, weights=True)
             await serving.with_servers(config, source, overrides, _once_served(run, work))
     reporting.summary(run.store, run.folder)
+    return run
 
 
 async def _once_served(run: Run, work: Callable[[Run], Coroutine[Any, Any, None]]) -> None:

@@ -6,21 +6,23 @@ from pathlib import Path
 
 from streamrl import templating
 from streamrl.cli.terminal import say
-from streamrl.config_files import PRESETS
+from streamrl.config_files import PRESET_FOLDER, PRESETS
 from streamrl.errors import FatalError, suggest
 
 
 def write_project(folder: Path, preset: str) -> None:
     if preset not in PRESETS:
         raise FatalError(f"unknown preset {preset}; {suggest(preset, PRESETS)}")
-    config = folder / f"{preset}.toml"
-    text, shipped = PRESETS[preset].read_text(), PRESETS[preset].parent
-    sources = [("data", shipped / "data"), ("templates", templating.BUILT_IN)]
-    if "templates" in tomllib.loads(text)["run"]:
-        sources.append(("templates", shipped / "templates"))
+    config, text = folder / f"{preset.replace('/', '-')}.toml", PRESETS[preset].read_text()
+    sources = [("data", PRESET_FOLDER / "data"), ("templates", templating.BUILT_IN)]
+    if "templates" in tomllib.loads(text).get("run", {}):
+        sources.append(("templates", PRESET_FOLDER / "templates"))
     # A preset leaves out, as comments, the paths that only make sense in a folder of the user's own.
-    files = {config: re.sub(r"^# (?=(path|templates) = )", "", text, flags=re.MULTILINE).encode()}
-    files |= {folder / name / file.name: file.read_bytes() for name, source in sources for file in source.iterdir()}
+    text = re.sub(r"^# (?=(path|templates) = )", "", text, flags=re.MULTILINE)
+    if "[run]" not in text:
+        text = re.sub(r"^extends = .*\n", '\\g<0>run.templates = "templates"\n', text, flags=re.MULTILINE)
+    files = {config: text.encode()}
+    files |= {folder / name / file.name: file.read_bytes() for name, source in sources for file in source.glob("*.*")}
 
     for path, content in files.items():
         if path.exists() and path.read_bytes() != content:

@@ -88,7 +88,7 @@ def _describe(status: Status) -> Iterator[str]:
         yield f"last step  reward {reward}, variance {variance}, KL {step['kl']:.4f}, {step['seconds']:.1f} s"
     if status.last_round:
         yield f"tutor      {round_line(status.last_round)}"
-    for row in status.heldout:
+    for row in status.heldout[:1] + status.heldout[1:][-3:]:
         yield f"held out   {heldout_line(row)}"
     for worker in status.workers:
         engines = "".join(f"; {engine} at version {version}" for engine, version in worker.engines.items())

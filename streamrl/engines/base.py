@@ -40,6 +40,12 @@ class Regex(msgspec.Struct, frozen=True):
 class JsonSchema(msgspec.Struct, frozen=True):
     schema: dict[str, Any]
 
+    @property
+    def with_layout(self) -> dict[str, Any]:
+        """For llguidance: one spacing on every engine, which is also the one that fitted models are trained on."""
+        layout = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+        return self.schema | {"x-guidance": layout}
+
 
 Form = Regex | JsonSchema
 # Probabilities normalised over the choices, or why there are none.
@@ -82,7 +88,12 @@ class Advisor(Protocol):
 
 
 async def ask(
-    advisor: Advisor, config: AdvisorConfig, messages: Conversation, form: Form, parse: Callable[[str], T], seed: int
+    advisor: Advisor,
+    config: AdvisorConfig,
+    messages: Conversation,
+    form: Form | None,
+    parse: Callable[[str], T],
+    seed: int,
 ) -> T:
     """Ask until a reply parses, with a new seed each time."""
     retrying = AsyncRetrying(

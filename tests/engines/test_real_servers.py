@@ -15,7 +15,7 @@ from streamrl.engines.pool import token_servers
 from streamrl.judges import grade, make_judge
 from streamrl.learning.publishing import Publisher
 from streamrl.learning.trainer import Trainer
-from streamrl.prompts import Revision, Turn
+from streamrl.prompts import Turn
 from streamrl.rubrics import Criterion
 from streamrl.templating import load_templates
 from streamrl.tokenizer import load_tokenizer
@@ -84,10 +84,9 @@ async def test_an_update_in_flight_and_the_logit_judge(settings, engines, tmp_pa
         return version, tmp_path / str(version)
 
     async def judged_by(advisor):
-        revision = Revision(
-            "p", 0, (Turn("user", "Greet me."),), (Criterion("Is it kind?", 1), Criterion("Is it long?", 1))
-        )
-        verdicts = await grade(make_judge(advisor, config.judge, load_templates()), revision, ["Hello!", "Go away."], 0)
+        rubric = Criterion("Is it kind?", 1), Criterion("Is it long?", 1)
+        judge = make_judge(advisor, config.judge, load_templates())
+        verdicts = await grade(judge, (Turn("user", "Greet me."),), rubric, ["Hello!", "Go away."], 0)
         return [verdict.score for row in verdicts for verdict in row]
 
     async def check():

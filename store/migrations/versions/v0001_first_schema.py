@@ -14,12 +14,13 @@ HISTORY_KEYS = {
 VIEWS = {
     "trained_groups": """
         SELECT run_id, epoch, prompt_id, revision, step, policy_version, step - 1 - policy_version AS lag,
-               reward_mean, reward_std, base_reward_mean, base_reward_std, constraint_reward_mean, job_key
+               reward_mean, reward_std, base_reward_mean, base_reward_std, constraint_reward_mean, constraints,
+               job_key
         FROM jobs WHERE purpose = 'train' AND stage = 'done'
     """,
     "prompt_lineage": """
         SELECT r.run_id, r.prompt_id, r.revision, r.edit, r.constraint_text, r.prompt_text, r.rubric, r.step,
-               r.policy_version,
+               r.policy_version, r.reason,
                (SELECT count(*) {visits}) AS visits,
                (SELECT avg(reward_mean) {visits}) AS reward_mean,
                (SELECT avg(reward_std) {visits}) AS reward_std
@@ -34,6 +35,7 @@ VIEWS = {
                count(*) FILTER (WHERE outcome = 'modified') AS modified,
                count(*) FILTER (WHERE outcome = 'declined') AS declined,
                count(*) FILTER (WHERE outcome = 'refused') AS refused,
+               count(*) FILTER (WHERE outcome = 'retired') AS retired,
                count(*) FILTER (WHERE outcome = 'failed') AS failed,
                CAST(count(*) FILTER (WHERE outcome = 'modified') AS DOUBLE PRECISION)
                    / nullif(count(*) FILTER (WHERE outcome <> 'failed'), 0) AS modification_rate
@@ -52,12 +54,13 @@ VIEWS = {
     "training_steps": """
         SELECT run_id, step, epoch, trained_groups, reward_mean, reward_variance, flat_fraction, truncated_fraction,
                lag, kl, entropy, clip_fraction, sampler_mismatch, loss, grad_norm, learning_rate, tokens, updates,
-               skipped_updates, base_reward, constraint_reward, constraint_depth, seconds, idle_seconds, created_at
+               skipped_updates, base_reward, constraint_reward, constraint_depth, artefact_fraction, seconds,
+               idle_seconds, created_at
         FROM steps
     """,
     "heldout_rewards": """
-        SELECT run_id, step AS version, count(*) AS prompts, count(reward_mean) AS scored,
-               avg(reward_mean) AS reward_mean
+        SELECT run_id, step AS version, max(policy_version) AS sampled_by, count(*) AS prompts,
+               count(reward_mean) AS scored, avg(reward_mean) AS reward_mean
         FROM jobs WHERE purpose = 'evaluate' AND stage IN ('done', 'dropped') GROUP BY run_id, step
     """,
 }
@@ -185,6 +188,7 @@ def _create_tables() -> None:
         sa.Column("base_reward", sa.Double),
         sa.Column("constraint_reward", sa.Double),
         sa.Column("constraint_depth", sa.Double),
+        sa.Column("artefact_fraction", sa.Double),
         sa.Column("tokens", sa.Integer, nullable=False),
         sa.Column("updates", sa.Integer, nullable=False),
         sa.Column("skipped_updates", sa.Integer, nullable=False),
@@ -221,6 +225,7 @@ def _create_tables() -> None:
         sa.Column("round", sa.Integer),
         sa.Column("revision", sa.Integer),
         sa.Column("min_version", sa.Integer, nullable=False),
+        sa.Column("route", sa.Text),
         sa.Column("stage", sa.Text, nullable=False),
         sa.Column("attempts", sa.Integer, nullable=False),
         sa.Column("reason", sa.Text),
@@ -230,6 +235,9 @@ def _create_tables() -> None:
         sa.Column("base_reward_mean", sa.Double),
         sa.Column("base_reward_std", sa.Double),
         sa.Column("constraint_reward_mean", sa.Double),
+        sa.Column("reward_gap", sa.Double),
+        sa.Column("artefact_fraction", sa.Double),
+        sa.Column("constraints", sa.Integer),
         sa.Column("updated_at", sa.DateTime(timezone=True), nullable=False),
         sa.ForeignKeyConstraint(["run_id", "prompt_id"], ["prompts.run_id", "prompts.prompt_id"]),
         sa.ForeignKeyConstraint(["run_id"], ["runs.run_id"]),
@@ -248,6 +256,8 @@ def _create_tables() -> None:
         sa.Column("prompt_text", sa.Text, nullable=False),
         sa.Column("messages", sa.JSON, nullable=False),
         sa.Column("rubric", sa.JSON, nullable=False),
+        sa.Column("constraints", sa.JSON, nullable=False),
+        sa.Column("reason", sa.Text),
         sa.Column("step", sa.Integer, nullable=False),
         sa.Column("policy_version", sa.Integer),
         sa.Column("created_at", sa.DateTime(timezone=True), nullable=False),

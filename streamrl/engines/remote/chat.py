@@ -7,7 +7,7 @@ import msgspec
 from streamrl import metrics
 from streamrl.engines.base import Form, JsonSchema
 from streamrl.engines.remote.server import Server, ServerFaultError
-from streamrl.errors import BadReplyError
+from streamrl.errors import BadReplyError, CutOffError
 from streamrl.prompts import Conversation
 from streamrl.thinking import CLOSE, strip_thinking
 
@@ -49,10 +49,12 @@ class ChatReply(msgspec.Struct):
     def answer(self, *, opened: bool = False) -> str:
         """`opened`: the chat template began a thinking block, which the server may or may not have split off."""
         choice = self.choices[0]
-        if choice.finish_reason not in ("stop", None):
-            raise BadReplyError(f"the reply was cut off ({choice.finish_reason}); max_tokens may be too small")
         content = choice.message.content or ""
-        return strip_thinking(content, opened=not self.split_thinking and (opened or CLOSE in content))
+        answer = strip_thinking(content, opened=not self.split_thinking and (opened or CLOSE in content))
+        if choice.finish_reason in ("stop", None):
+            return answer
+        problem = f"the reply was cut off ({choice.finish_reason}); max_tokens may be too small"
+        raise CutOffError(problem, answer) if choice.finish_reason == "length" else BadReplyError(problem)
 
     @property
     def split_thinking(self) -> bool:

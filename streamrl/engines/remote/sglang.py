@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from streamrl.engines.base import ONE_TOKEN, Question, Regex, Sampling
+from streamrl.engines.base import ONE_TOKEN, JsonSchema, Question, Regex, Sampling
 from streamrl.engines.remote.chat import response_format
 from streamrl.engines.remote.server import ServerFaultError
 from streamrl.engines.remote.token_server import TokenServer, sampling_fields
@@ -57,7 +57,8 @@ class SglangServer(TokenServer):
         return [found[token] for token in candidates]
 
     def chat_fields(self, question: Question) -> dict[str, Any]:
-        form = {"regex": question.form.pattern} if isinstance(question.form, Regex) else response_format(question.form)
+        wanted = JsonSchema(question.form.with_layout) if isinstance(question.form, JsonSchema) else question.form
+        form = {"regex": wanted.pattern} if isinstance(wanted, Regex) else response_format(wanted)
         top_k = {"top_k": question.sampling.top_k or -1}
         return super().chat_fields(question) | top_k | form | self._seed("seed", question.seed)
 

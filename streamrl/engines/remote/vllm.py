@@ -75,7 +75,7 @@ class VllmServer(TokenServer):
 
     def chat_fields(self, question: Question) -> dict[str, Any]:
         form = question.form
-        structure = {"regex": form.pattern} if isinstance(form, Regex) else {"json": form.schema} if form else None
+        structure = {"regex": form.pattern} if isinstance(form, Regex) else {"json": form.with_layout} if form else None
         return super().chat_fields(question) | {"seed": question.seed, "structured_outputs": structure}
 
     async def read_label(self) -> str:
