@@ -1,15 +1,11 @@
 import json
-import subprocess
-import sys
-from pathlib import Path
+
+from benchmarks.gpu.__main__ import SECTIONS, main
 
 
-def test_the_gpu_script_runs_in_its_tiny_mode():
-    command = [sys.executable, "-m", "benchmarks.gpu", "--tiny"]
-    output = subprocess.check_output(command, cwd=Path(__file__).parents[1], text=True)
-    results = {
-        name: row for line in output.splitlines() if line.startswith('{"') for name, row in json.loads(line).items()
-    }
-    assert results.keys() == {"parity", "parity_when_recomputing", "learner", "judge", "trl"}
-    assert results["parity"]["ok"]
-    assert results["judge"]["ok"]
+def test_the_gpu_script_runs_in_its_tiny_mode(capsys):
+    assert not main(["--tiny"])
+    lines = [json.loads(line) for line in capsys.readouterr().out.splitlines() if line.startswith('{"')]
+    results = {name: row for line in lines for name, row in line.items()}
+    assert all(results[name]["ok"] for name in SECTIONS if name != "trl")
+    assert results["trl"]["seconds"] > 0

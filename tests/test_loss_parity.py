@@ -100,7 +100,7 @@ def by_trl(model, batch, tmp_path_factory):
 def test_loss_and_gradient_however_the_batch_is_split(
     request, monkeypatch, configure, batch, oracle, budget, head_chunk
 ):
-    monkeypatch.setattr(scoring, "HEAD_CHUNK", head_chunk)
+    monkeypatch.setitem(scoring.HEAD_CHUNK, "cpu", head_chunk)
     config = configure(
         train__kl=KL,
         train__sampler_weight_cap=CAP,

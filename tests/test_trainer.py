@@ -125,7 +125,7 @@ def test_small_updates_survive_bf16_compute_and_a_resume(configure, groups, tmp_
     trainer = Trainer(config, Ranks(device))
     assert trainer.step(1, groups[:1]).updates == 1
     trainer.optimizer.state.clear()
-    weight = trainer.model.model.norm.weight
+    weight = trainer.masters.weights["model.norm.weight"]
     weight.data.fill_(0.02)
     for _ in range(100):
         weight.grad = torch.ones_like(weight)
@@ -134,7 +134,9 @@ def test_small_updates_survive_bf16_compute_and_a_resume(configure, groups, tmp_
     resumed = Trainer(config, Ranks(device))
     resumed.load(tmp_path)
 
-    assert 0.02 - resumed.model.model.norm.weight[0].item() == pytest.approx(5e-4, rel=1e-3)
+    master = resumed.masters.weights["model.norm.weight"]
+    assert 0.02 - master[0].item() == pytest.approx(5e-4, rel=1e-3)
+    assert torch.equal(resumed.model.model.norm.weight, master.bfloat16())
     assert {each.dtype for state in resumed.optimizer.state.values() for each in state.values()} == {torch.float32}
     assert {each.dtype for each in Publisher(resumed, config.policy).snapshot(1).weights.values()} == {torch.bfloat16}
 

@@ -17,7 +17,7 @@ from streamrl.modeling.forward import output_head, tree_states
 from streamrl.modeling.fusing import fuse_layers, fused
 
 # The output head runs on this many tokens at a time, since all of their logits would not fit.
-HEAD_CHUNK = 1024
+HEAD_CHUNK = {"cuda": 8192, "cpu": 1024}
 
 
 class Scores(NamedTuple):
@@ -38,7 +38,7 @@ class Scorer(nn.Module):
         super().__init__()
         self.model = model
         self._temperature, self._device = temperature, device
-        self._recomputing = False
+        self._recomputing, self._chunk = False, HEAD_CHUNK[device.torch.type]
         self._from_logits = _from_logits
         if device.torch.type == "cuda":
             fuse_layers(model)
@@ -51,14 +51,16 @@ class Scorer(nn.Module):
         self._recomputing = batch.oversized and torch.is_grad_enabled()
         with self._device.autocast():
             inputs = tree_states(self.model, batch.tree, batch.predictors), batch.targets, batch.kept
-            if len(batch.targets) <= HEAD_CHUNK:
+            if len(batch.targets) <= self._chunk:
                 return self._score(*inputs)
-            chunks = zip(*(each.split(HEAD_CHUNK) for each in inputs), strict=True)
+            chunks = zip(*(each.split(self._chunk) for each in inputs), strict=True)
             scored = [checkpoint(self._score, *chunk, use_reentrant=False) for chunk in chunks]
         return Scores(*map(torch.cat, zip(*scored, strict=True)))
 
     def _score(self, hidden: Tensor, targets: Tensor, kept: Tensor) -> Scores:
         logits = output_head(self.model)(hidden)
+        # Kernels that know the vocabulary's size read it in wide loads.
+        torch._dynamo.mark_static(logits, 1)
         logprobs, normaliser, entropy = self._from_logits(logits, targets, self._temperature)
         with torch.no_grad():
             rivals = logits.gather(1, kept.clamp(min=0)).float() / self._temperature - normaliser[:, None]
@@ -75,7 +77,7 @@ class Scorer(nn.Module):
 def _from_logits(logits: Tensor, targets: Tensor, temperature: float) -> tuple[Tensor, Tensor, Tensor]:
     """The targets' log-probs, each row's log-normaliser, and the entropies."""
     distribution = (logits.float() / temperature).log_softmax(-1)
-    logprobs = distribution.gather(1, targets[:, None]).sum(1)
+    logprobs = -nn.functional.nll_loss(distribution, targets, reduction="none")
     normaliser = (logits.gather(1, targets[:, None])[:, 0].float() / temperature - logprobs).detach()
     frozen = distribution.detach()
     return logprobs, normaliser, -frozen.exp().mul_(frozen).sum(-1) if torch.is_grad_enabled() else frozen.new_empty(0)

@@ -13,6 +13,7 @@ from streamrl.config import Config
 from streamrl.learning.batches import MicroBatch, MiniBatch, make_minibatches
 from streamrl.learning.checkpoints import load_checkpoint, save_checkpoint
 from streamrl.learning.loss import grpo_loss
+from streamrl.learning.precision import Masters, narrow
 from streamrl.learning.ranks import Ranks, whole
 from streamrl.learning.scoring import Scorer, Scores
 from streamrl.messages import ScoredGroup, UpdateStats
@@ -43,11 +44,14 @@ class Trainer:
         elif config.train.kl:
             # Copied before any checkpoint is read, so that it is the starting model after a resume too.
             frozen = copy.deepcopy(self.model).requires_grad_(False)
+            narrow(frozen, self.device.dtype)
             self._reference = Scorer(frozen, config.sampling.temperature, self.device)
             ranks.shard(self._reference)
         self._policy = Scorer(self.model, config.sampling.temperature, self.device)
         ranks.shard(self._policy)
-        self._trained = {name: each for name, each in self.model.named_parameters() if each.requires_grad}
+        # Shards stay in fp32, and are narrowed as they are gathered.
+        self.masters = Masters(self.model, self.device.dtype if ranks.count == 1 else torch.float32)
+        self._trained = self.masters.weights
         self.optimizer = torch.optim.AdamW(self._trained.values(), weight_decay=config.train.weight_decay, fused=True)
 
     def step(self, number: int, groups: Sequence[ScoredGroup]) -> UpdateStats:
@@ -64,6 +68,7 @@ class Trainer:
             norm = whole(torch.nn.utils.clip_grad_norm_(self._trained.values(), self._config.max_grad_norm))
             if norm.isfinite():
                 self.optimizer.step()
+                self.masters.update_model()
                 sums.update(measured)
                 norms.append(norm.item())
             self.optimizer.zero_grad()
@@ -128,6 +133,7 @@ class Trainer:
 
     def load(self, folder: Path) -> None:
         load_checkpoint(folder, self._trained, self.optimizer, self._ranks)
+        self.masters.update_model()
 
     def _at_start(self, part: MicroBatch, step: int) -> Scores | None:
         # Ranks must run the same passes, so only a rank on its own can skip one.

@@ -93,6 +93,7 @@ class TreeLayout:
         )
 
 
+@torch.compiler.disable
 def _attention(
     module: Any, query: Tensor, key: Tensor, value: Tensor, mask: None, *, layout: Layout, **options: Any
 ) -> tuple[Tensor, None]:

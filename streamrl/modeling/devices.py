@@ -41,4 +41,6 @@ def open_device(name: str) -> Device:
     index = int(name.partition(":")[2] or 0)
     if index >= gpus:
         raise FatalError(f"there is no device {name}: torch sees {gpus} GPUs")
+    # cuDNN's attention plans anew for each length, and here no two lengths are alike.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     return _shared_device(f"cuda:{index}")
