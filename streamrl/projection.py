@@ -9,7 +9,9 @@ import msgspec
 from streamrl.config import Config
 from streamrl.errors import FatalError
 from streamrl.hub import model_folder
+from streamrl.messages import Route
 from streamrl.run_folder import kept_versions
+from streamrl.tutoring.triggers import examination_route
 
 # One H100 SXM, and the shares of its peak that the default rates assume.
 PEAK_FLOPS, PEAK_BYTES_A_SECOND = 989e12, 3.35e12
@@ -99,12 +101,19 @@ def project(config: Config, work: Workload, gpus: int, stated_rates: dict[str, f
     groups = min(work.prompts * (train.epochs or 10**9), (train.max_steps or 10**9) * train.batch_prompts)
     epoch_steps = math.ceil(work.prompts / train.batch_prompts)
     examined = groups * min(1, epoch_steps / (config.tutor.every or epoch_steps)) * (config.tutor.trigger != "none")
-    calls = groups * size * work.criteria
+    route = examination_route(config.tutor)
+    sampled = {Route.DIRECT: 0, Route.SAMPLED: 2, Route.JUDGED: config.tutor.rollouts or size}[route]
+    judged_groups = groups + examined * (route is Route.JUDGED)
+    answers = groups * size + examined * sampled * (route is Route.JUDGED)
+    verdicts = answers * (work.criteria + config.judge.guards)
+    replies = {"reasoning": verdicts, "verifier": answers, "logit": 0}[config.judge.kind]
     tokens = {
-        "rollout": (groups * size + 2 * examined) * work.response_tokens,
+        "rollout": (groups * size + examined * sampled) * work.response_tokens,
         "learner": groups * (work.prompt_tokens + size * work.response_tokens),
-        "judge_prefill": groups * (shown + (size - 1) * work.answer_tokens) + calls * CRITERION_TOKENS,
-        "judge_decode": calls * work.reply_tokens * (config.judge.kind != "logit"),
+        "judge_prefill": judged_groups * (TEMPLATE_TOKENS + work.prompt_tokens)
+        + answers * work.answer_tokens
+        + verdicts * CRITERION_TOKENS,
+        "judge_decode": replies * work.reply_tokens,
         "tutor_prefill": examined * (shown + work.answer_tokens),
         "tutor_decode": examined * 2 * work.reply_tokens,
     }

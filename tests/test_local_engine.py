@@ -7,21 +7,21 @@ from pathlib import Path
 import pytest
 import torch
 
-from streamrl.config import ModelConfig, TutorConfig
+from streamrl.config import ModelConfig
+from streamrl.config_files import load_config
 from streamrl.engines.base import Question, Regex, Sampling
 from streamrl.engines.local.engine import LocalEngine
 from streamrl.engines.local.guidance import Guides
 from streamrl.engines.local.sampling import draw
-from streamrl.errors import BadReplyError, ContextOverflowError
+from streamrl.errors import ContextOverflowError, CutOffError
 from streamrl.learning.trainer import Trainer
 from streamrl.messages import Group, ScoredGroup
 from streamrl.prompts import Revision, Turn
-from streamrl.rubric_writing import write_rubric
 from streamrl.templating import load_templates
 from streamrl.tokenizer import load_tokenizer
-from streamrl.tutoring import Examiner, Outcome
+from streamrl.tutoring import Case, Outcome
+from streamrl.tutoring.tutor import Tutor
 from tests import tiny
-from tests.conftest import SMALL_MODEL
 from tests.groups import ALONE
 
 PAPER = Sampling(max_tokens=24, temperature=0.6, top_p=0.95, top_k=20)
@@ -141,8 +141,9 @@ async def test_choices_take_one_forward_pass_and_match_separate_ones(model, engi
 async def test_a_reply_keeps_its_form_or_fails(engine):
     form = Regex("[a-c]{30}!")
     assert re.fullmatch(form.pattern, await engine.answer(Question(HELLO, form, Sampling(40, 1, 1, 0), False, 0)))
-    with pytest.raises(BadReplyError, match="cut off"):
+    with pytest.raises(CutOffError, match="cut off") as cut:
         await engine.answer(Question(HELLO, form, Sampling(5, 1, 1, 0), False, 0))
+    assert re.fullmatch("[a-c]{5,10}", cut.value.answer)
 
 
 def test_the_form_binds_only_after_thinking(model):
@@ -166,12 +167,15 @@ def test_the_form_binds_only_after_thinking(model):
         assert allowed(guide) == openings
 
 
-async def test_a_real_small_model_fills_the_tutors_forms():
-    config = TutorConfig(model=SMALL_MODEL, reason_chars=40, max_criteria=2, max_tokens=400)
-    engine, templates = await LocalEngine.open(config), load_templates()
+async def test_a_real_small_model_fills_the_tutors_forms(engines):
+    def tutor(*overrides):
+        config = load_config("quickstart", ["tutor.reason_chars=40", "writer.max_criteria=2", *overrides])
+        return Tutor(config, load_templates(), engines)
+
     messages = (Turn("user", "Give one tip on sleep."),)
-    rubric = await write_rubric(engine, config, templates["rubric"], messages, 0)
-    examiner = Examiner(engine, config, templates["examine"], lambda _: True)
-    examination = await examiner.examine(Revision("p", 0, messages, rubric), ["Nap less.", "Dim the lights."], 0)
-    assert all(each.criterion.startswith("Does the response") for each in rubric)
-    assert examination.outcome is not Outcome.FAILED
+    rubric = await tutor().write_rubric(messages, 0)
+    case = Case(Revision("p", 0, messages, rubric), ["Nap less.", "Dim the lights."])
+    checked = tutor("tutor.trigger=always", "tutor.edit=append_checked")
+    by_pair, by_check = await asyncio.gather(tutor().examine(case), checked.examine(case))
+    assert by_pair.outcome is not Outcome.FAILED, by_pair.reason
+    assert by_check.outcome in (Outcome.MODIFIED, Outcome.REFUSED), by_check.reason

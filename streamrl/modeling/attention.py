@@ -93,7 +93,6 @@ class TreeLayout:
         )
 
 
-@torch.compiler.disable
 def _attention(
     module: Any, query: Tensor, key: Tensor, value: Tensor, mask: None, *, layout: Layout, **options: Any
 ) -> tuple[Tensor, None]:
@@ -101,4 +100,4 @@ def _attention(
     return output.transpose(1, 2).contiguous(), None
 
 
-AttentionInterface.register(IMPLEMENTATION, _attention)
+AttentionInterface.register(IMPLEMENTATION, torch.compiler.disable(_attention))

@@ -16,7 +16,7 @@ from streamrl.engines.local.decoder import Decoder, Row
 from streamrl.engines.local.few_rows import speed_up_few_rows
 from streamrl.engines.local.guidance import Guide, Guides
 from streamrl.engines.local.stock_decoder import StockDecoder
-from streamrl.errors import BadReplyError, ContextOverflowError
+from streamrl.errors import ContextOverflowError, CutOffError
 from streamrl.messages import Rollout
 from streamrl.modeling.devices import Device, open_device
 from streamrl.modeling.forward import is_packed, next_token_odds
@@ -66,10 +66,11 @@ class LocalEngine:
         guide = await self._device.run(self._guide, question, prompt_ids)
         row = Row(prompt_ids, replace(question.sampling, max_tokens=room), random.Random(question.seed), guide)
         await self._generate([row])
+        answer = self._tokenizer.answer(prompt_ids, self._tokenizer.decode(row.token_ids))
         if not row.stopped:
             self._check_fits(len(prompt_ids) + question.sampling.max_tokens)
-            raise BadReplyError(f"the reply was cut off at max_tokens = {room}")
-        return self._tokenizer.answer(prompt_ids, self._tokenizer.decode(row.token_ids))
+            raise CutOffError(f"the reply was cut off at max_tokens = {room}", answer)
+        return answer
 
     async def choose(self, conversations: Sequence[Conversation], choices: Sequence[str]) -> list[Odds]:
         # Off the device's thread, which meanwhile scores another group.

@@ -54,8 +54,7 @@ class Guides:
         if isinstance(form, Regex):
             grammar = LLMatcher.grammar_from_regex(form.pattern)
         else:
-            layout = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-            grammar = LLMatcher.grammar_from_json_schema(form.schema | {"x-guidance": layout})
+            grammar = LLMatcher.grammar_from_json_schema(form.with_layout)
         matcher = LLMatcher(self._tokens, grammar, log_level=0)
         if matcher.is_error():
             raise BadReplyError(f"the reply's form cannot be enforced: {matcher.get_error()}")
