@@ -1,0 +1,1 @@
+"""Whether the tutor helps: real GRPO through the real pipeline, on tasks that code can check."""
