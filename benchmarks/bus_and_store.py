@@ -72,7 +72,7 @@ def measure(text, count, steps, folder, bus_url, store_url):
         run.dir = "run"
         data.path = "prompts.jsonl"
         policy.model = "{model}"
-        judge = {{model = "{model}", kind = "logit"}}
+        judge = {{model = "{model}", kind = "logit", guards = false}}
         train.max_steps = {steps}
         bus.url = "{bus_url}"
         store.url = "{store_url}"

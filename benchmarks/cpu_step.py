@@ -41,6 +41,7 @@ def ours(prompts, max_tokens, judged, folder):
     settings |= {"train__learning_rate": workload.LEARNING_RATE, "train__kl": workload.KL, "train__epochs": 1}
     run = folder / "run"
     settings |= {"run__dir": run, "data__path": data, "data__heldout": "", "tutor__trigger": "none"}
+    settings["judge__guards"] = False  # Both sides score the same five criteria.
     process = start(arguments(["train", "quickstart"], settings), folder)
     wait_until(lambda: ask_sqlite(run, "SELECT 1 FROM jobs"), 600)
     started = time.perf_counter()

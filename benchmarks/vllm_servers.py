@@ -111,7 +111,7 @@ async def main():
                 "train.kl=0",
             ]
             settings += [f"{role}.engine=vllm", f"{role}.device={device}", f"{role}.port={free_port()}"]
-            settings += ["judge.kind=reasoning", "judge.reason_chars=20", *options.overrides]
+            settings += ["judge.kind=reasoning", "judge.reason_chars=20", "judge.guards=false", *options.overrides]
             config = load_config("quickstart", settings)
             async with aclosing(Engines()) as engines:
                 await serving.with_servers(config, "quickstart", settings, part(config, engines, corpus, Path(folder)))

@@ -80,6 +80,10 @@ class ModelConfig(Section, frozen=True):
     jobs: Annotated[Positive, doc("Jobs that one worker holds at a time.")] = 16
 
     @property
+    def devices(self) -> list[str]:
+        return self.device.split(",")
+
+    @property
     def starts_servers(self) -> bool:
         return self.engine in ("vllm", "sglang") and not self.urls
 
@@ -88,7 +92,7 @@ class ModelConfig(Section, frozen=True):
         named = [
             url.rstrip("/") if self.engine == "openai" else url.rstrip("/").removesuffix("/v1") for url in self.urls
         ]
-        replicas = range(self.device.count(",") + 1 if self.starts_servers else 0)
+        replicas = range(len(self.devices) if self.starts_servers else 0)
         return named or [f"http://127.0.0.1:{self.port + replica}" for replica in replicas]
 
     @property
@@ -211,6 +215,10 @@ class TrainConfig(Section, frozen=True):
     keep_checkpoints: Annotated[Positive, doc("How many checkpoints stay on disk.")] = 2
     snapshot_every: Annotated[Positive | None, doc("Keep the model every so many steps, as after each epoch.")] = None
     keep_snapshots: Annotated[Natural, doc("How many of each of those two kinds stay on disk.")] = 10
+
+    @property
+    def ranks(self) -> int:
+        return len(self.device.split(","))
 
 
 class WorkersConfig(Section, frozen=True):

@@ -2,26 +2,23 @@
 
 import asyncio
 import shutil
-import time
 from typing import NoReturn
 
 from streamrl import metrics
 from streamrl.store import jobs, reports
 from streamrl.workers.run import Run
+from streamrl.workers.stillness import Stillness
 
 EVERY_SECONDS = 1.0
 
 
 async def report(run: Run) -> NoReturn:
-    name = run.store.run_id
-    seen, since = None, time.monotonic()
+    name, stillness = run.store.run_id, Stillness()
     while True:
-        progress, waits = await run.store.read(reports.progress), await run.store.read(jobs.oldest_waits)
-        if (now := (progress.step, progress.waiting)) != seen:
-            seen, since = now, time.monotonic()
+        progress, waits = await run.store.read(lambda tx: (reports.progress(tx), jobs.oldest_waits(tx)))
         disk = shutil.disk_usage(run.folder.path)
         metrics.DISK_FREE.labels(name).set(disk.free / disk.total)
-        metrics.QUIET_SECONDS.labels(name).set(time.monotonic() - since)
+        metrics.QUIET_SECONDS.labels(name).set(stillness.seconds(progress))
         metrics.STEP.labels(name).set(progress.step)
         for stage, count in progress.waiting.items():
             metrics.WAITING_JOBS.labels(name, stage).set(count)

@@ -4,7 +4,6 @@ import asyncio
 import json
 import os
 import socket
-import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib import import_module
@@ -22,6 +21,7 @@ from streamrl.messages import Role
 from streamrl.store import heartbeats, reports, runs
 from streamrl.workers.run import Run
 from streamrl.workers.shift import Shift, notify
+from streamrl.workers.stillness import Stillness
 from streamrl.workers.worker import Worker
 
 WATCH_SECONDS = 0.5
@@ -70,23 +70,20 @@ async def _work(run: Run, bus: Bus, roles: Sequence[Role], engines: Engines, shi
 
 
 async def _until_ended(run: Run, roles: Sequence[Role]) -> None:
-    seen, since = None, time.monotonic()
-    terms = await run.store.read(runs.terms)
+    stillness, agreed = Stillness(), await run.store.read(runs.terms)
     while True:
-        if await run.store.read(runs.terms) != terms:
+        terms, progress = await run.store.read(lambda tx: (runs.terms(tx), reports.progress(tx)))
+        if terms != agreed:
             raise TryAgainError("the scheduler has resumed the run with other settings; start this worker again")
-        progress = await run.store.read(reports.progress)
         if progress.state is runs.State.FINISHED:
             return
         if progress.state is runs.State.FAILED:
             raise FatalError(progress.reason)
-        blocker, now = progress.blocking_stage or Role.SCHEDULER, (progress.step, progress.waiting)
+        blocker, still = progress.blocking_stage or Role.SCHEDULER, stillness.seconds(progress)
         # systemd restarts a worker that holds up the run for its whole watchdog period, and only that one.
-        if now != seen or blocker not in roles:
+        if not still or blocker not in roles:
             notify("WATCHDOG=1")
-        if now != seen:
-            seen, since = now, time.monotonic()
-        elif time.monotonic() - since > run.config.run.stall_seconds:
+        if still > run.config.run.stall_seconds:
             raise RunFailedError(
                 f"no progress for {run.config.run.stall_seconds:g} s after step {progress.step}; "
                 f"the run is waiting for its {blocker} worker"

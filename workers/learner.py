@@ -40,7 +40,7 @@ async def work(worker: Worker) -> None:
 
 class Learner:
     def __init__(self, worker: Worker, lease: runs.Lease, trainer: Trainer) -> None:
-        self.bell = Doorbell(worker)
+        self.bell = Doorbell(worker, lease)
         self._worker, self._run, self._store = worker, worker.run, worker.run.store
         self._config = worker.run.config.train
         self._lease = lease
@@ -112,8 +112,6 @@ class Learner:
         """Waits for every group of the step, however slow: dropping stragglers would bias against long answers."""
         keys = [job_key(Purpose.TRAIN, step, prompt_id) for prompt_id in prompts]
         while True:
-            # A learner that was replaced would otherwise wait for ever for a step that its successor has trained.
-            await self._store.write(runs.check_lease, self._lease)
             stages = await self._store.read(jobs.stages, step, step)
             if all(stages.get(key) in (Stage.LEARNER, Stage.DROPPED) for key in keys):
                 break

@@ -17,22 +17,20 @@ RESEND_SECONDS = 5.0
 
 
 async def work(worker: Worker) -> None:
-    bell = Doorbell(worker)
+    lease = await worker.run.store.write(runs.take_lease, worker.role)
+    bell = Doorbell(worker, lease)
     wandb = WandbLog(worker.run) if worker.run.config.metrics.wandb_project else None
     chores = [_resend(worker), report(worker.run), bell.ring_on_jobs(), bell.ring_on_weights()]
-    await first_of(_schedule(worker, bell, wandb), *chores, *([wandb.keep_up()] if wandb else []))
+    await first_of(_schedule(worker, lease, bell, wandb), *chores, *([wandb.keep_up()] if wandb else []))
 
 
-async def _schedule(worker: Worker, bell: Doorbell, wandb: WandbLog | None) -> None:
+async def _schedule(worker: Worker, lease: runs.Lease, bell: Doorbell, wandb: WandbLog | None) -> None:
     store = worker.run.store
-    lease = await store.write(runs.take_lease, worker.role)
     while not await store.read(_is_complete, worker.run):
         if due := await store.read(_due_jobs, worker.run):
             await _send(worker, await store.write(jobs.issue, lease, due))
         else:
             await bell.wait()
-            # A scheduler that was replaced may never again find a job to issue, and must still leave.
-            await store.write(runs.check_lease, lease)
     if wandb:
         await wandb.catch_up(last=True)
     await store.write(runs.finish, lease)

@@ -15,7 +15,7 @@ from streamrl.engines.pool import Engines
 from streamrl.errors import BadReplyError, ContextOverflowError, FatalError, first_line
 from streamrl.messages import Job, Role, Stage
 from streamrl.seeds import derive_seed
-from streamrl.store import jobs
+from streamrl.store import jobs, runs
 from streamrl.workers.run import Run
 from streamrl.workers.shift import Shift
 
@@ -116,8 +116,8 @@ class Worker:
 class Doorbell:
     """For the scheduler and the learner, a message only says that the store is worth another look."""
 
-    def __init__(self, worker: Worker) -> None:
-        self._worker = worker
+    def __init__(self, worker: Worker, lease: runs.Lease) -> None:
+        self._worker, self._lease = worker, lease
         self._rung = asyncio.Event()
 
     async def ring_on_jobs(self) -> NoReturn:
@@ -136,3 +136,5 @@ class Doorbell:
             async with asyncio.timeout(POLL_SECONDS):
                 await self._rung.wait()
         self._rung.clear()
+        # One that was replaced would otherwise wait for ever for what its successor has done.
+        await self._worker.run.store.write(runs.check_lease, self._lease)

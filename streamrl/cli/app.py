@@ -73,7 +73,7 @@ def worker(
 
 @app.command()
 def serve(
-    role: Annotated[str, typer.Argument(help="policy, judge or tutor; judge-2 is the judge's second device.")],
+    role: Annotated[str, typer.Argument(help="policy, judge, tutor or writer; judge-2 is the judge's second device.")],
     config: Source,
     overrides: Overrides = None,
     host: Annotated[str, typer.Option(help="Whoever can reach a vLLM policy server can control it.")] = "127.0.0.1",

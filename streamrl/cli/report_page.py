@@ -22,7 +22,12 @@ LONGEST_TEXT = 1500
 CURVES = {
     "Reward": {"reward_mean": "all criteria", "base_reward": "the seed's", "constraint_reward": "appended"},
     "Reward variance within groups": {"reward_variance": ""},
-    "Shares": {"flat_fraction": "flat groups", "truncated_fraction": "truncated", "clip_fraction": "clipped"},
+    "Shares": {
+        "flat_fraction": "flat groups",
+        "truncated_fraction": "truncated",
+        "clip_fraction": "clipped",
+        "artefact_fraction": "remarks to the grader",
+    },
     "Constraints on a prompt": {"constraint_depth": ""},
     "KL to the start": {"kl": ""},
     "Entropy": {"entropy": ""},

@@ -38,7 +38,7 @@ SHIFT = Shift()
 
 async def train(source: str, overrides: Sequence[str]) -> Run:
     config = load_config(source, overrides)
-    if "," in config.train.device:
+    if config.train.ranks > 1:
         raise FatalError("train.device names several devices, which takes several processes; use streamrl up")
     return await _lead(config, source, overrides, partial(_host, roles=list(Role)))
 
@@ -56,7 +56,7 @@ async def worker(role: Role, source: str, overrides: Sequence[str]) -> None:
         raise FatalError("a worker needs a NATS server; set bus.url or STREAMRL_BUS_URL")
     if role is Role.LEARNER and "WORLD_SIZE" in os.environ:
         await _rank(config)
-    elif role is Role.LEARNER and "," in config.train.device:
+    elif role is Role.LEARNER and config.train.ranks > 1:
         await supervisor.run_ranks(config, source, overrides)
     else:
         await _work_as(role, config)
@@ -131,12 +131,12 @@ async def _lead(
 
 
 async def _once_served(run: Run, work: Callable[[Run], Coroutine[Any, Any, None]]) -> None:
-    for role in MODEL_ROLES:
-        try:
+    try:
+        for role in MODEL_ROLES:
             await serving.check_context(run.config, role)
-        except (FatalError, ServerDownError) as problem:
-            # Real prompts may never reach the worst case, and one that does fails on its own.
-            structlog.get_logger().warning("the longest requests may not fit", cause=str(problem))
+    except (FatalError, ServerDownError) as problem:
+        # Real prompts may never reach the worst case, and one that does fails on its own.
+        structlog.get_logger().warning("the longest requests may not fit", cause=str(problem))
     await progress.showing(run, partial(work, run))
 
 

@@ -41,7 +41,7 @@ def serve(
     settings: ModelConfig = getattr(config, role)
     if settings.engine not in ("vllm", "sglang"):
         raise FatalError(f"{role}.engine is {settings.engine}, which has no server to start; use vllm or sglang")
-    if replica > settings.device.count(",") + 1:
+    if replica > len(settings.devices):
         raise FatalError(f"{role}.device is {settings.device}, which has no replica {replica}")
     if only_wait:
         asyncio.run(_until_generating(config, [Launch(role, replica - 1, settings)]))

@@ -74,7 +74,7 @@ async def _run_workers(run: Run, source: str, overrides: Sequence[str], bus_url:
 
 async def run_ranks(config: Config, source: str, overrides: Sequence[str]) -> None:
     """A rank for each of the learner's devices. If one dies, torchrun ends them all, and this process with them."""
-    rendezvous = [f"--nproc-per-node={config.train.device.count(',') + 1}", "--master-addr=127.0.0.1"]
+    rendezvous = [f"--nproc-per-node={config.train.ranks}", "--master-addr=127.0.0.1"]
     command = [sys.executable, "-P", "-m", "torch.distributed.run", *rendezvous, f"--master-port={_free_port()}"]
     command += ["--no-python", *streamrl_command(["worker", "learner", source], overrides)]
     with NamedTemporaryFile("r") as mistake:

@@ -26,12 +26,12 @@ class Launch:
 
     @property
     def gpus(self) -> list[int]:
-        device = self.settings.device.split(",")[self.replica]
+        device = self.settings.devices[self.replica]
         return [int(index) for index in (device.partition(":")[2] or "0").split("+")] if "cuda" in device else []
 
     @property
     def on_cpu(self) -> bool:
-        return self.settings.device.split(",")[self.replica] == "cpu"
+        return self.settings.devices[self.replica] == "cpu"
 
 
 def launches(config: Config) -> list[Launch]:
