@@ -1,24 +1,26 @@
 """`streamrl data add`."""
 
-from functools import partial
+from dataclasses import replace
 from pathlib import Path
 
 from streamrl.cli.reporting import open_store
 from streamrl.cli.terminal import say
-from streamrl.config_files import from_values
-from streamrl.data import select_prompts
+from streamrl.config_files import data_source, from_values
+from streamrl.data.configured import training_rules
+from streamrl.data.selection import import_prompts
 from streamrl.errors import FatalError
-from streamrl.limits import prompt_fits
 from streamrl.plan import Plan
 from streamrl.run_folder import RunFolder
-from streamrl.store import history, jobs, runs, training
+from streamrl.store import exports, history, jobs, runs, training
 
 
-def add_prompts(path: Path, file: Path) -> None:
+def add_prompts(path: Path, file: str | Path) -> None:
     store = open_store(RunFolder(path))
     with store.transaction() as tx:
         config = from_values(runs.get(tx).config)
-    offered = select_prompts(str(file), partial(prompt_fits, config), None, config.run.seed)
+        heldout = [each.prompt for each in exports.adapted_prompts(tx, "heldout", 0)]
+    rules = replace(training_rules(config, heldout), limit=None)
+    offered = [prompt for _, prompt in import_prompts(data_source(str(file), Path.cwd()), rules)]
 
     with store.transaction(write=True) as tx:
         runs.hold_still(tx)

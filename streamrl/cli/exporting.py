@@ -11,10 +11,14 @@ from streamrl.cli.reporting import open_store
 from streamrl.cli.terminal import say
 from streamrl.config import Config
 from streamrl.config_files import from_values, shareable
+from streamrl.data.forms import to_row
+from streamrl.data.rows import Row
+from streamrl.data.writing import write_rows
 from streamrl.errors import FatalError, first_line
 from streamrl.probes import PROBE_FILE
+from streamrl.prompts import Split
 from streamrl.run_folder import HEAD_FILE, RunFolder, kept_versions
-from streamrl.store import history, runs, training
+from streamrl.store import exports, history, runs, training
 
 
 def export_model(path: Path, out: Path, step: int | None) -> int:
@@ -44,20 +48,38 @@ def export_model(path: Path, out: Path, step: int | None) -> int:
     return step
 
 
+def export_data(path: Path, out: Path, step: int | None, split: Split = "train") -> None:
+    if out.exists():
+        raise FatalError(f"{out} exists already; choose a new name")
+    with open_store(RunFolder(path)).transaction() as tx:
+        if step is not None and not 0 <= step <= (reached := training.version(tx)):
+            raise FatalError(f"the run has no step {step}; choose from 0 to {reached}")
+        if not history.prompt_count(tx, split):
+            raise FatalError(f"the run has no {split} prompts")
+        count = write_rows(out, (_exported(each, tx.run_id) for each in exports.adapted_prompts(tx, split, step)))
+    say(f"Wrote {count:,} prompts to {out}")
+
+
+def _exported(adapted: exports.Adapted, run_id: str) -> Row:
+    row = to_row(adapted.prompt) | {
+        "id": adapted.prompt.id.removeprefix("heldout/"),
+        "constraints": adapted.constraints,
+    }
+    origin = {"run_id": run_id, "first_epoch": adapted.first_epoch, "seed_prompt": adapted.seed}
+    return row | {"provenance": origin | {"revision": len(adapted.edits), "edits": adapted.edits}}
+
+
 def fork(path: Path, out: Path, step: int | None) -> None:
     """A new project, whose policy and prompts are those of one step of a run."""
     _require_empty(out)
     step = export_model(path, out / "model", step)
     with open_store(RunFolder(path)).transaction() as tx:
-        settings = runs.get(tx).config
-        splits = {"prompts": history.as_of(tx, "train", step), "heldout": history.as_of(tx, "heldout", step)}
-    for name, prompts in splits.items():
-        rows = (
-            {"id": each.id.removeprefix("heldout/"), "prompt": each.messages, "rubric": each.rubric} for each in prompts
-        )
-        (out / f"{name}.jsonl").write_bytes(msgspec.json.Encoder().encode_lines(rows))
+        settings, heldout = runs.get(tx).config, history.prompt_count(tx, "heldout")
+    export_data(path, out / "prompts.jsonl", step)
+    if heldout:
+        export_data(path, out / "heldout.jsonl", step, "heldout")
     settings |= {"run.dir": "run", "policy.model": "model", "data.path": "prompts.jsonl", "data.limit": None}
-    settings["data.heldout"] = "heldout.jsonl" if splits["heldout"] else ""
+    settings["data.heldout"] = "heldout.jsonl" if heldout else ""
     defaults = msgspec.json.decode(msgspec.json.encode(shareable(Config())))
     changed = {key: value for key, value in settings.items() if value != defaults.get(key, value)}
     # Apart from null, which is only ever a default, a JSON value is TOML too.

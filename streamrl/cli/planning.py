@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from streamrl.cli.terminal import print_json, say
 from streamrl.config import Config
-from streamrl.data import read_prompts
+from streamrl.data.selection import Rules, import_prompts
 from streamrl.errors import FatalError
 from streamrl.projection import Workload, project
 
@@ -12,10 +12,9 @@ DEVICE_KEYS = {"learner": "train.device", "policy": "policy.device", "judge and 
 
 
 def count_prompts(config: Config) -> int:
-    rows = len(read_prompts(config.data.path))
-    if not rows:
-        raise FatalError(f"{config.data.path} has no prompts")
-    return min(rows, config.data.limit or rows)
+    """Loads no tokenizer, so prompts over the token limit count too."""
+    rules = Rules(limit=config.data.limit, skip_bad_rows=config.data.skip_bad_rows)
+    return sum(1 for _ in import_prompts(config.data.path, rules))
 
 
 def plan(config: Config, work: Workload, gpus: int, rates: Sequence[str], as_json: bool) -> None:

@@ -1,0 +1,123 @@
+"""`streamrl rubrics`: a data file whose prompts all have rubrics, so that runs share them."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import aclosing, contextmanager
+from pathlib import Path
+
+import structlog
+from filelock import FileLock, Timeout
+from msgspec.structs import replace
+from rich.progress import Progress
+
+from streamrl.cli import serving
+from streamrl.cli.terminal import console, say
+from streamrl.concurrency import all_of
+from streamrl.config import MODEL_ROLES, Config
+from streamrl.config_files import load_config
+from streamrl.data.configured import heldout_prompts, training_prompts
+from streamrl.data.forms import to_prompt, to_row
+from streamrl.data.rows import place, read_rows
+from streamrl.data.writing import json_line, require_jsonl, write_rows
+from streamrl.engines.pool import Engines
+from streamrl.engines.remote.server import ServerDownError
+from streamrl.errors import BadReplyError, ContextOverflowError, FatalError, TryAgainError
+from streamrl.prompts import Prompt
+from streamrl.rubric_writing import write_rubric
+from streamrl.seeds import derive_seed
+from streamrl.templating import load_templates
+
+log = structlog.get_logger()
+
+
+async def make_rubrics(source: str, overrides: Sequence[str], out: Path, *, heldout: bool) -> None:
+    config = load_config(source, overrides)
+    key, data = ("data.heldout", config.data.heldout) if heldout else ("data.path", config.data.path)
+    if not data:
+        raise FatalError(f"{key} is not set")
+    require_jsonl(out)
+    if str(out.resolve()) in (config.data.path, config.data.heldout):
+        raise FatalError(f"{out} is a file that the config reads; choose a new name")
+    held = heldout_prompts(config)
+    prompts = {prompt.id: prompt for prompt in (held if heldout else training_prompts(config, held))}
+
+    with _journal(out) as journal:
+        for file in filter(Path.exists, (out, journal)):
+            _take_up(file, prompts)
+        if missing := [prompt for prompt in prompts.values() if not prompt.rubric]:
+            # Only the writer's servers are needed.
+            others = {role: replace(getattr(config, role), engine="local") for role in MODEL_ROLES if role != "writer"}
+            await serving.check_servers(alone := replace(config, **others))
+            await serving.with_servers(alone, source, overrides, _write(config, missing, prompts, journal))
+        write_rows(out, map(to_row, prompts.values()))
+        journal.unlink()
+
+    failed = sum(not prompt.rubric for prompt in prompts.values())
+    say(f"{out} has {len(prompts):,} prompts, and {len(missing) - failed:,} of their rubrics are new.")
+    if failed:
+        raise FatalError(
+            f"{failed:,} prompts have no rubric yet; raise writer.attempts or writer.max_tokens, and run this again"
+        )
+    say(f"Train with --set {key}={out}")
+
+
+@contextmanager
+def _journal(out: Path) -> Iterator[Path]:
+    """The file to which each rubric is added as soon as it is paid for."""
+    journal = out.with_suffix(".partial.jsonl")
+    lock = FileLock(out.with_suffix(".lock"), blocking=False)
+    try:
+        lock.acquire()
+        journal.touch()
+        # A crash may have left half a line.
+        os.truncate(journal, journal.read_bytes().rfind(b"\n") + 1)
+    except Timeout:
+        raise FatalError(f"another process is writing {out}") from None
+    except OSError as error:
+        raise FatalError(f"cannot write {out}: {error.strerror}") from None
+    try:
+        yield journal
+    finally:
+        if journal.exists() and not journal.stat().st_size:
+            journal.unlink()
+        Path(lock.lock_file).unlink()
+        lock.release()
+
+
+def _take_up(file: Path, prompts: dict[str, Prompt]) -> None:
+    """Reuse an earlier attempt's rubrics. A file with anything else in it is never written over."""
+    for line, row in read_rows(str(file)):
+        try:
+            earlier = to_prompt(row)
+        except ValueError as error:
+            raise FatalError(f"{place(str(file), line)}: {error}") from None
+        wanted = prompts.get(earlier.id)
+        if not wanted or wanted.messages != earlier.messages or row.keys() - to_row(earlier).keys():
+            raise FatalError(f"{place(str(file), line)} is not from this config's prompts; choose a new name")
+        if not wanted.rubric:
+            prompts[earlier.id] = earlier
+
+
+async def _write(config: Config, missing: Sequence[Prompt], prompts: dict[str, Prompt], journal: Path) -> None:
+    template, waiting = load_templates(config.run.templates)["rubric"], iter(missing)
+
+    async def work() -> None:
+        advisor = await engines.advisor(config.writer)
+        for prompt in waiting:
+            seed = derive_seed(config.run.seed, "rubric", prompt.id)
+            try:
+                rubric = await write_rubric(advisor, config.writer, template, prompt.messages, seed)
+            except (BadReplyError, ContextOverflowError) as error:
+                log.warning("no rubric", prompt=prompt.id, reason=str(error))
+            except ServerDownError as error:
+                raise TryAgainError(f"{error}; the same command goes on from here") from None
+            else:
+                prompts[prompt.id] = replace(prompt, rubric=rubric)
+                with journal.open("ab") as file:
+                    file.write(json_line(to_row(prompts[prompt.id])))
+            bar.advance(task)
+
+    with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
+        task = bar.add_task("Writing rubrics", total=len(missing))
+        async with aclosing(Engines()) as engines:
+            await all_of(*(work() for _ in range(config.writer.jobs)))
