@@ -47,7 +47,7 @@ def adapted_prompts(tx: Transaction, split: Split, step: int | None) -> Iterator
         .execution_options(yield_per=ROWS_A_FETCH)
     )
     for prompt_id, group in groupby(tx.connection.execute(query).mappings(), lambda row: row["prompt_id"]):
-        rows = [dict(row) for row in group]
+        rows = list(group)
         # A prompt has no revision until it has a rubric.
         last = rows[-1]
         messages = msgspec.convert(last["messages"] or last["seed"], Conversation)
@@ -56,5 +56,5 @@ def adapted_prompts(tx: Transaction, split: Split, step: int | None) -> Iterator
             seed=msgspec.convert(last["seed"], Conversation),
             first_epoch=last["first_epoch"],
             constraints=last["constraints"] or [],
-            edits=msgspec.convert([row for row in rows if row["revision"]], list[Edit]),
+            edits=[Edit(*(row[name] for name in Edit.__struct_fields__)) for row in rows if row["revision"]],
         )

@@ -1,5 +1,6 @@
 """`streamrl rubrics`: a data file whose prompts all have rubrics, so that runs share them."""
 
+import asyncio
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import aclosing, contextmanager
@@ -20,7 +21,6 @@ from streamrl.data.forms import to_prompt, to_row
 from streamrl.data.rows import place, read_rows
 from streamrl.data.writing import json_line, require_jsonl, write_rows
 from streamrl.engines.pool import Engines
-from streamrl.engines.remote.server import ServerDownError
 from streamrl.errors import BadReplyError, ContextOverflowError, FatalError, TryAgainError
 from streamrl.prompts import Prompt
 from streamrl.rubric_writing import write_rubric
@@ -38,8 +38,9 @@ async def make_rubrics(source: str, overrides: Sequence[str], out: Path, *, held
     require_jsonl(out)
     if str(out.resolve()) in (config.data.path, config.data.heldout):
         raise FatalError(f"{out} is a file that the config reads; choose a new name")
-    held = heldout_prompts(config)
-    prompts = {prompt.id: prompt for prompt in (held if heldout else training_prompts(config, held))}
+    held = await asyncio.to_thread(heldout_prompts, config)
+    chosen = held if heldout else training_prompts(config, held)
+    prompts = await asyncio.to_thread(lambda: {prompt.id: prompt for prompt in chosen})
 
     with _journal(out) as journal:
         for file in filter(Path.exists, (out, journal)):
@@ -80,7 +81,7 @@ def _journal(out: Path) -> Iterator[Path]:
     finally:
         if journal.exists() and not journal.stat().st_size:
             journal.unlink()
-        Path(lock.lock_file).unlink()
+        Path(lock.lock_file).unlink(missing_ok=True)
         lock.release()
 
 
@@ -106,11 +107,14 @@ async def _write(config: Config, missing: Sequence[Prompt], prompts: dict[str, P
         for prompt in waiting:
             seed = derive_seed(config.run.seed, "rubric", prompt.id)
             try:
-                rubric = await write_rubric(advisor, config.writer, template, prompt.messages, seed)
+                async with asyncio.timeout(config.run.job_seconds):
+                    rubric = await write_rubric(advisor, config.writer, template, prompt.messages, seed)
             except (BadReplyError, ContextOverflowError) as error:
                 log.warning("no rubric", prompt=prompt.id, reason=str(error))
-            except ServerDownError as error:
-                raise TryAgainError(f"{error}; the same command goes on from here") from None
+            except TimeoutError:
+                raise TryAgainError(
+                    "the writer gave no rubric within run.job_seconds; run this again to go on"
+                ) from None
             else:
                 prompts[prompt.id] = replace(prompt, rubric=rubric)
                 with journal.open("ab") as file:

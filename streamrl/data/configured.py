@@ -10,7 +10,7 @@ from streamrl.limits import prompt_fits, prompt_limit
 from streamrl.prompts import Conversation, Prompt, Turn
 from streamrl.tokenizer import load_tokenizer
 
-# Unicode normalisation can make this many bytes of one.
+# Unicode normalisation can make this many bytes of one that is not ASCII.
 NORMALISED_GROWTH = 3
 
 
@@ -40,7 +40,8 @@ def _fits(config: Config) -> Fits:
 
     def fits(messages: Conversation) -> bool:
         text = "".join(turn.content for turn in messages)
-        most = len(text) if text.isascii() else NORMALISED_GROWTH * len(text.encode())
+        plain = len(text.encode("ascii", "ignore"))
+        most = plain + NORMALISED_GROWTH * (len(text.encode()) - plain)
         frame = frame_tokens(tuple(Turn(turn.role, "x") for turn in messages))
         return frame + most <= limit or prompt_fits(config, messages)
 

@@ -93,8 +93,7 @@ def _lines(file: TextIO) -> Iterator[str]:
     for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARS + 1), ""), start=1):
         if len(line) > MAX_ROW_CHARS:
             raise _UnreadableError(number, f"a row may have {MAX_ROW_CHARS:,} characters at most")
-        # Files that were joined end to end have a byte-order mark at each seam.
-        yield _decoded(line, number).removeprefix("\ufeff")
+        yield _decoded(line, number)
 
 
 def _plain_text(file: TextIO) -> Scan:
@@ -103,7 +102,8 @@ def _plain_text(file: TextIO) -> Scan:
 
 def _json_lines(file: TextIO) -> Scan:
     for number, line in enumerate(_lines(file), start=1):
-        if line.strip():
+        # Files that were joined end to end have a byte-order mark at each seam.
+        if (line := line.removeprefix("\ufeff")).strip():
             try:
                 row = _as_row(json.loads(line))
             except (ValueError, RecursionError) as error:
@@ -126,8 +126,9 @@ def _json_document(file: TextIO) -> Scan:
         try:
             value, end = decoder.raw_decode(text, at)
         except (ValueError, RecursionError) as error:
-            position = getattr(error, "pos", at)
-            raise _UnreadableError(line + text.count("\n", at, position), _json_problem(error)) from None
+            limit = f"; a row may have {MAX_ROW_CHARS:,} characters at most" * (len(text) - at > MAX_ROW_CHARS)
+            line += text.count("\n", at, getattr(error, "pos", at))
+            raise _UnreadableError(line, _json_problem(error) + limit) from None
         yield line, _as_row(value)
         at, line = end, line + text.count("\n", at, end)
 
