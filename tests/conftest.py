@@ -64,6 +64,10 @@ def prompt_rows(count, rubric=JUDGED):
     return [{"id": f"p{number}", "prompt": f"Prompt {number}.", "rubric": rubric} for number in range(count)]
 
 
+def heldout_rows(count):
+    return [row | {"prompt": f"Unseen {row['id']}."} for row in prompt_rows(count)]
+
+
 @pytest.fixture
 def config_file(tmp_path, model):
     write_rows(tmp_path / "prompts.jsonl", prompt_rows(8))

@@ -14,7 +14,7 @@ from streamrl.cli.terminal import one_line
 from streamrl.config_files import load_config
 from tests import tiny
 from tests.commands import ask_sqlite, report, started, streamrl
-from tests.conftest import prompt_rows, write_rows
+from tests.conftest import heldout_rows, write_rows
 from tests.servers import free_port, wait_until
 
 LONG = {"train__epochs": 12, "train__checkpoint_every": 5, "tutor__trigger": "none"}
@@ -34,7 +34,7 @@ def assert_finished_whole(run, groups):
 
 
 def test_train_then_status_lineage_and_export(config_file, model, tmp_path):
-    heldout, run, out = write_rows(tmp_path / "heldout.jsonl", prompt_rows(2)), tmp_path / "run", tmp_path / "out"
+    heldout, run, out = write_rows(tmp_path / "heldout.jsonl", heldout_rows(2)), tmp_path / "run", tmp_path / "out"
     output = streamrl("train", config_file, data__heldout=heldout, train__epochs=1).stdout
     assert_finished_whole(run, 8)
     assert "step 2/2  reward" in output

@@ -18,7 +18,7 @@ from streamrl.workers import learner
 from streamrl.workers.hosting import host
 from streamrl.workers.run import open_run
 from streamrl.workers.shift import Shift
-from tests.conftest import prompt_rows, write_rows
+from tests.conftest import heldout_rows, prompt_rows, write_rows
 from tests.fakes import ScriptedEngines, ScriptedSampler
 from tests.pipeline import assert_each_trained_once, column, query, run_to_end, until
 
@@ -48,7 +48,7 @@ async def test_prompts_added_to_a_finished_run_wait_for_more_epochs(configure, t
 
 
 async def test_a_fork_starts_from_a_steps_weights_and_revisions(configure, tmp_path):
-    heldout = write_rows(tmp_path / "heldout.jsonl", [prompt_rows(1)[0] | {"prompt": "Unseen."}])
+    heldout = write_rows(tmp_path / "heldout.jsonl", heldout_rows(1))
     run = await run_to_end(configure(train__epochs=5, train__snapshot_every=3, data__heldout=heldout))
     with pytest.raises(FatalError, match="choose from 2, 3, 4, 6, 7, 8, 9, 10"):
         export_model(run.folder.path, tmp_path / "gone", 5)

@@ -7,13 +7,13 @@ import re
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from transformers import AutoTokenizer
 from typer.testing import CliRunner
 
 from streamrl.cli import rubrics_ahead, serving
 from streamrl.cli.adding import add_prompts
 from streamrl.cli.app import app
 from streamrl.cli.exporting import export_data, export_model
-from streamrl.config_files import load_config
 from streamrl.data import read_prompts, select_prompts
 from streamrl.data.configured import training_rules
 from streamrl.engines.remote.launch import launches
@@ -23,7 +23,8 @@ from streamrl.probes import Probe
 from streamrl.prompts import Turn
 from streamrl.store import history
 from streamrl.tokenizer import load_tokenizer
-from streamrl.tutoring import Case, Outcome, Tutor
+from streamrl.tutoring import Case, Outcome
+from streamrl.tutoring.tutor import Tutor
 from streamrl.workers.run import open_run
 from tests import tiny
 from tests.conftest import JUDGED, prompt_rows, write_rows
@@ -54,7 +55,7 @@ def untidy(config_file, tmp_path):
         {"id": "b", "prompt": "One."},
         {"id": "c", "prompt": "One.", "rubric": JUDGED},
         {"id": "d", "prompt": " "},
-        {"id": "e", "prompt": "HELD  out.", "system": "Be brief."},
+        {"id": "e", "prompt": "\uff28ELD\xa0 out.", "system": "Be brief."},
         {"id": "f", "prompt": "x" * 5000},
         {"prompt": "Two."},
         {"prompt": "Two.", "rubric": JUDGED},
@@ -69,7 +70,7 @@ def test_check_reports_each_row_that_is_left_out(untidy, config_file, tmp_path):
     causes = {2: "duplicate", 4: "bad", 5: "overlap", 6: "too_long", 8: "duplicate"}
     assert {each["line"]: each["cause"] for each in report["rejected"]} == causes
     assert (report["prompts"], report["with_rubric"], report["duplicate"]) == (3, 1, 2)
-    assert "has bad rows" in str(result.exception)
+    assert "line 4: a prompt must end" in str(result.exception)
 
 
 def test_check_prints_rows_that_import_as_they_are(tmp_path):
@@ -112,11 +113,16 @@ def test_a_sample_depends_on_the_seed_and_the_ids_alone(tmp_path):
         sample(rows, 3, fits=lambda _: False)
 
 
-@given(st.lists(st.text(max_size=30) | st.text("ab <|im_end|>", max_size=90), min_size=1, max_size=3))
-def test_the_quick_length_check_agrees_with_the_tokenizer(model, texts):
-    config = load_config("quickstart", [f"policy.model={model}", "data.max_prompt_tokens=90"])
-    messages = tuple(Turn("user", text) for text in texts)
-    assert training_rules(config, ()).fits(messages) == prompt_fits(config, messages)
+def test_the_quick_length_check_agrees_with_the_tokenizer(configure):
+    config = configure(data__max_prompt_tokens=90)
+    fits = training_rules(config, ()).fits
+
+    @given(st.lists(st.text(max_size=30) | st.text("ab <|im_end|>", max_size=90), min_size=1, max_size=3))
+    def agrees(texts):
+        messages = tuple(Turn("user", text) for text in texts)
+        assert fits(messages) == prompt_fits(config, messages)
+
+    agrees()
 
 
 async def test_nothing_passes_the_token_limit_and_nothing_is_cut(configure, tmp_path, capsys):
@@ -165,13 +171,16 @@ async def test_an_export_imports_as_the_same_prompts_and_rubrics(configure, stor
             export_data(run.folder.path, tmp_path / out, step)
 
 
-async def test_an_exported_model_has_the_learners_log_probs(configure, tmp_path):
+async def test_an_exported_base_model_has_the_learners_log_probs_and_chat_format(configure, tmp_path):
+    base = tiny.save_model(tmp_path / "base", template=None)
     # The learner probes its weights only for a server.
-    run = await run_to_end(configure(train__max_steps=1, policy__engine="vllm", policy__urls="http://127.0.0.1:1"))
+    served = {"policy__model": base, "policy__engine": "vllm", "policy__urls": "http://127.0.0.1:1"}
+    run = await run_to_end(configure(train__max_steps=1, **served))
     export_model(run.folder.path, tmp_path / "out", None)
     [probe] = map(Probe.read, run.folder.weights.path.glob("step000001*"))
     logprobs = tiny.stock_logprobs(tiny.stock_model(tmp_path / "out"), probe.token_ids[:1], probe.token_ids[1:])
     assert probe.check(logprobs.tolist(), fp32=True)
+    assert AutoTokenizer.from_pretrained(tmp_path / "out").chat_template == load_tokenizer(base).chat_template
 
 
 @pytest.fixture

@@ -158,6 +158,7 @@ def test_text_survives_however_the_file_is_saved(tmp_path_factory, texts, suffix
     [
         ("a.txt", "One, two.\n\n 007 \n", {1: "One, two.", 3: "007"}),
         ("a.csv", '\nprompt\n"a\nb"\n\nnull\n', {3: "a\nb", 6: "null"}),
+        ("a.csv", "sep=;\nid;prompt\n1;a, b", {3: "a, b"}),
         ("a.json", '[\n{"prompt":\n"a"},\n\n{"prompt": "b"}]', {2: "a", 5: "b"}),
         ("a.json", '{"prompt": "a"}\n{"prompt": "b"}\n', {1: "a", 2: "b"}),
         ("a.jsonl", '\ufeff{"prompt": "a"}\n\ufeff{"prompt": "b", "score": NaN}\n', {1: "a", 2: "b"}),

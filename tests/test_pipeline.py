@@ -17,7 +17,7 @@ from streamrl.store import training
 from streamrl.tokenizer import load_tokenizer
 from streamrl.workers import scheduler, worker
 from streamrl.workers.run import open_run
-from tests.conftest import prompt_rows, write_rows
+from tests.conftest import heldout_rows, prompt_rows, write_rows
 from tests.fakes import ScriptedAdvisor, ScriptedEngines, ScriptedSampler, plausible_reply
 from tests.groups import ALONE
 from tests.pipeline import assert_each_trained_once, column, query, run_to_end, until
@@ -72,7 +72,7 @@ async def test_each_turn_trains_on_the_revision_made_for_it(anywhere):
 @pytest.mark.parametrize("lag", [0, 1, 4])
 async def test_the_lag_bound_holds_with_a_short_last_step(configure, tmp_path, lag):
     write_rows(tmp_path / "prompts.jsonl", prompt_rows(33))
-    heldout = write_rows(tmp_path / "heldout.jsonl", prompt_rows(2))
+    heldout = write_rows(tmp_path / "heldout.jsonl", heldout_rows(2))
     config = configure(train__batch_prompts=32, train__minibatch_prompts=8, train__max_lag=lag, data__heldout=heldout)
     run = await run_to_end(config)
     assert_each_trained_once(run)
@@ -129,7 +129,7 @@ async def test_an_outage_stops_the_run_and_a_resume_loses_nothing(configure, mod
         raise RuntimeError("Error 500")
 
     write_rows(tmp_path / "prompts.jsonl", prompt_rows(8, rubric=None) if broken == "rubric" else prompt_rows(8))
-    heldout = write_rows(tmp_path / "heldout.jsonl", prompt_rows(1))
+    heldout = write_rows(tmp_path / "heldout.jsonl", heldout_rows(1))
     config = configure(judge__kind="reasoning", tutor__trigger="none", data__heldout=heldout)
     sampler = sampler_that(model, "", fail) if broken == "sampler" else None
     with pytest.raises(RunFailedError, match=r"4 of step 1's 4 groups failed.*(Error 500|rubric is not valid)"):

@@ -19,7 +19,7 @@ from streamrl.messages import Role
 from streamrl.workers import hosting
 from streamrl.workers.run import open_run
 from tests.commands import report, started
-from tests.conftest import prompt_rows, write_rows
+from tests.conftest import heldout_rows, write_rows
 from tests.fakes import NO, ScriptedAdvisor, ScriptedEngines, plausible_reply, yes
 from tests.pipeline import column, query, run_to_end, until
 from tests.servers import free_port, wait_until
@@ -96,7 +96,7 @@ async def finished(configure, store_url, tmp_path):
             return NO if "Prompt 1." in text else yes(HOSTILE) if "Prompt 2." in text else plausible_reply(question)
         return "junk" if "Prompt 3." in text else plausible_reply(question)
 
-    heldout = write_rows(tmp_path / "heldout.jsonl", prompt_rows(1))
+    heldout = write_rows(tmp_path / "heldout.jsonl", heldout_rows(1))
     config = configure(store__url=store_url, judge__kind="reasoning", train__epochs=3, data__heldout=heldout)
     return await run_to_end(config, ScriptedEngines(advisor=ScriptedAdvisor(reply)))
 

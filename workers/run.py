@@ -3,7 +3,7 @@
 import re
 import secrets
 from dataclasses import dataclass
-from functools import partial
+from itertools import islice
 from operator import attrgetter
 
 from filelock import FileLock
@@ -12,10 +12,10 @@ from tenacity import Retrying, retry_if_exception_type, stop_after_delay, wait_f
 
 from streamrl.config import MODEL_ROLES, Config
 from streamrl.config_files import FUNCTION_KEYS, SETTINGS, fixed_settings
-from streamrl.data import file_digest, select_prompts
+from streamrl.data import file_digest
+from streamrl.data.configured import heldout_prompts, training_prompts
 from streamrl.errors import FatalError
 from streamrl.hub import model_folder
-from streamrl.limits import prompt_fits
 from streamrl.plan import Plan
 from streamrl.plugins import is_function, load_function
 from streamrl.run_folder import Identity, RunFolder
@@ -26,6 +26,7 @@ from streamrl.templating import PromptTemplate, load_templates, templates_in_use
 from streamrl.tokenizer import load_tokenizer
 
 JOIN_SECONDS = 120
+PROMPTS_AN_INSERT = 2000
 
 Settings = dict[str, object]
 
@@ -137,12 +138,15 @@ def _new_run_id(folder: RunFolder) -> str:
 
 
 def _register(store: Store, config: Config, settings: Settings) -> None:
-    fits, data = partial(prompt_fits, config), config.data
-    prompts = select_prompts(data.path, fits, data.limit, config.run.seed)
-    heldout = select_prompts(data.heldout, fits, None, config.run.seed) if data.heldout else []
+    heldout = heldout_prompts(config)
+    prompts = training_prompts(config, heldout)
+    # Any download or sampling is over by the first batch, and so holds no lock on the store.
+    batch = list(islice(prompts, PROMPTS_AN_INSERT))
     with store.transaction(write=True) as tx:
         runs.register(tx, settings)
-        history.add_prompts(tx, "train", prompts)
+        while batch:
+            history.add_prompts(tx, "train", batch)
+            batch = list(islice(prompts, PROMPTS_AN_INSERT))
         history.add_prompts(tx, "heldout", [replace(prompt, id=f"heldout/{prompt.id}") for prompt in heldout])
 
 

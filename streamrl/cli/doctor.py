@@ -16,13 +16,12 @@ from streamrl.cli import serving, supervisor
 from streamrl.cli.terminal import one_line, print_json, say
 from streamrl.config import MODEL_ROLES, Config
 from streamrl.config_files import load_config
-from streamrl.data import select_prompts
+from streamrl.data.configured import heldout_prompts, training_prompts
 from streamrl.engines.pool import Engines
 from streamrl.engines.remote.server import ServerDownError
 from streamrl.errors import BadReplyError, ContextOverflowError, FatalError
 from streamrl.grading import Grader
 from streamrl.hub import WEIGHT_FILES, model_folder
-from streamrl.limits import prompt_fits
 from streamrl.projection import disk_bytes
 from streamrl.prompts import Revision, Turn
 from streamrl.rubrics import Criterion
@@ -88,11 +87,11 @@ class Doctor:
             say(line, None if finding.ok else "red")
 
     async def _data(self) -> str:
-        data, fits = self._config.data, partial(prompt_fits, self._config)
-        prompts = await asyncio.to_thread(select_prompts, data.path, fits, data.limit, self._config.run.seed)
-        heldout = await asyncio.to_thread(select_prompts, data.heldout, fits, None, 0) if data.heldout else []
-        unwritten = sum(not each.rubric for each in prompts)
-        return f"{len(prompts)} prompts, {unwritten} without a rubric; {len(heldout)} held out"
+        heldout = await asyncio.to_thread(heldout_prompts, self._config)
+        written = await asyncio.to_thread(
+            lambda: [bool(each.rubric) for each in training_prompts(self._config, heldout)]
+        )
+        return f"{len(written)} prompts, {written.count(False)} without a rubric; {len(heldout)} held out"
 
     async def _broker(self) -> str:
         if not self._config.bus.url:

@@ -40,12 +40,22 @@ def export_model(path: Path, out: Path, step: int | None) -> int:
         # Copied aside first, so that an interrupted export never looks like a model.
         with TemporaryDirectory(dir=out) as draft:
             shutil.copytree(available[step], draft, ignore=for_servers, dirs_exist_ok=True)
+            _add_chat_template(Path(draft))
             for file in list(Path(draft).iterdir()):
                 file.rename(out / file.name)
     except OSError as error:
         raise FatalError(f"cannot export to {out}: {first_line(error)}") from None
     say(f"Wrote version {step} to {out}")
     return step
+
+
+def _add_chat_template(model: Path) -> None:
+    """A base model that has none was trained in our plain format, and must be prompted in it."""
+    template, settings = model / "chat_template.jinja", model / "tokenizer_config.json"
+    if not template.exists() and not (settings.exists() and json.loads(settings.read_bytes()).get("chat_template")):
+        from streamrl.tokenizer import Tokenizer
+
+        template.write_text(Tokenizer(model).chat_template, encoding="utf-8")
 
 
 def export_data(path: Path, out: Path, step: int | None, split: Split = "train") -> None:

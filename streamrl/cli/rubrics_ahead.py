@@ -23,9 +23,9 @@ from streamrl.data.writing import json_line, require_jsonl, write_rows
 from streamrl.engines.pool import Engines
 from streamrl.errors import BadReplyError, ContextOverflowError, FatalError, TryAgainError
 from streamrl.prompts import Prompt
-from streamrl.rubric_writing import write_rubric
 from streamrl.seeds import derive_seed
 from streamrl.templating import load_templates
+from streamrl.tutoring.tutor import Tutor
 
 log = structlog.get_logger()
 
@@ -100,15 +100,15 @@ def _take_up(file: Path, prompts: dict[str, Prompt]) -> None:
 
 
 async def _write(config: Config, missing: Sequence[Prompt], prompts: dict[str, Prompt], journal: Path) -> None:
-    template, waiting = load_templates(config.run.templates)["rubric"], iter(missing)
+    engines, waiting = Engines(), iter(missing)
+    tutor = Tutor(config, load_templates(config.run.templates), engines)
 
     async def work() -> None:
-        advisor = await engines.advisor(config.writer)
         for prompt in waiting:
             seed = derive_seed(config.run.seed, "rubric", prompt.id)
             try:
                 async with asyncio.timeout(config.run.job_seconds):
-                    rubric = await write_rubric(advisor, config.writer, template, prompt.messages, seed)
+                    rubric = await tutor.write_rubric(prompt.messages, seed)
             except (BadReplyError, ContextOverflowError) as error:
                 log.warning("no rubric", prompt=prompt.id, reason=str(error))
             except TimeoutError:
@@ -123,5 +123,5 @@ async def _write(config: Config, missing: Sequence[Prompt], prompts: dict[str, P
 
     with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
         task = bar.add_task("Writing rubrics", total=len(missing))
-        async with aclosing(Engines()) as engines:
+        async with aclosing(engines):
             await all_of(*(work() for _ in range(config.writer.jobs)))

@@ -6,9 +6,7 @@ from functools import lru_cache
 
 from streamrl.config import Config
 from streamrl.data.selection import Fits, Rules, import_prompts
-from streamrl.limits import prompt_fits, prompt_limit
 from streamrl.prompts import Conversation, Prompt, Turn
-from streamrl.tokenizer import load_tokenizer
 
 # Unicode normalisation can make this many bytes of one that is not ASCII.
 NORMALISED_GROWTH = 3
@@ -31,7 +29,13 @@ def training_rules(config: Config, heldout: Sequence[Prompt]) -> Rules:
 
 
 def _fits(config: Config) -> Fits:
-    """`prompt_fits`, with no tokenizing of a prompt that would fit at one token a byte."""
+    """`prompt_fits`, with no tokenizing of a prompt that would fit at one token a byte. With no model, all fit."""
+    if not config.policy.model:
+        return Rules.fits
+    # Counting tokens takes transformers, which is slow to import.
+    from streamrl.limits import prompt_fits, prompt_limit
+    from streamrl.tokenizer import load_tokenizer
+
     tokenizer, limit = load_tokenizer(config.policy.model), prompt_limit(config)
 
     @lru_cache(maxsize=1024)

@@ -23,6 +23,8 @@ Scan = Iterator[tuple[int, Row | str]]
 
 # Bytes that did not decode, and the NULs of UTF-16 or of a binary file.
 _NOT_TEXT = re.compile("[\0\udc80-\udcff]")
+# Excel may put a line such as `sep=;` above it.
+_HEADER = re.compile(r"(?!sep=.$)\s*\S")
 _BETWEEN_ROWS = re.compile(r"[\s,\[\]]*")
 
 
@@ -85,7 +87,8 @@ def _cannot_read(source: str, error: Exception) -> FatalError:
 def _decoded(text: str, line: int) -> str:
     if ("\0" in text or not text.isascii()) and (found := _NOT_TEXT.search(text)):
         line += text.count("\n", 0, found.start())
-        raise _UnreadableError(line, "this is not UTF-8 text; save the file as UTF-8 JSONL, JSON, CSV or plain text")
+        problem = "a NUL, as UTF-16 and binary files have" if found[0] == "\0" else "text that is not UTF-8"
+        raise _UnreadableError(line, f"there is {problem}; save the file as UTF-8 JSONL, JSON, CSV or plain text")
     return text
 
 
@@ -147,7 +150,7 @@ def _delimited(file: TextIO) -> Scan:
     """The first row names the columns, and shows the delimiter. Every cell stays text."""
     csv.field_size_limit(MAX_ROW_CHARS)
     lines = _lines(file)
-    skipped, first = next(((index, line) for index, line in enumerate(lines) if line.strip()), (0, ""))
+    skipped, first = next(((index, line) for index, line in enumerate(lines) if _HEADER.match(line)), (0, ""))
     reader = csv.reader(
         chain([first], lines), delimiter=max(",;\t", key=first.count), skipinitialspace=True, strict=True
     )

@@ -1,6 +1,7 @@
 """Which rows become prompts. One pass, which holds fingerprints and the sample, and no other text."""
 
 import heapq
+import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -139,5 +140,6 @@ def _unseen(prompts: Numbered, heldout: Sequence[Prompt], reject: Reject) -> Num
 
 
 def _request(prompt: Prompt) -> str:
-    """What the user asked, whatever its case, its spacing and the other turns."""
-    return " ".join(" ".join(turn.content for turn in prompt.messages if turn.role == "user").casefold().split())
+    """What the user asked, whatever its case, spacing and Unicode form, and the other turns."""
+    asked = " ".join(turn.content for turn in prompt.messages if turn.role == "user")
+    return " ".join(unicodedata.normalize("NFKC", asked).casefold().split())

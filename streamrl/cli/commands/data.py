@@ -23,8 +23,8 @@ app.add_typer(data, name="data")
 @data.command()
 def check(
     file: Data,
-    heldout: Annotated[str | None, typer.Option(metavar="FILE", help="Look for overlap with these prompts.")] = None,
-    config: Annotated[str | None, typer.Option(help="Apply its token limit, sample and held-out prompts.")] = None,
+    heldout: Annotated[str, typer.Option(metavar="FILE", help="Look for overlap with these prompts.")] = "",
+    config: Annotated[str, typer.Option(help="Apply its token limit, sample and held-out prompts.")] = "",
     overrides: Overrides = None,
     jsonl: Annotated[bool, typer.Option("--jsonl", help="Print the prompts, and report on stderr.")] = False,
     json: Json = False,
