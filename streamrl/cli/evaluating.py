@@ -1,0 +1,126 @@
+"""`streamrl eval`: all answers first and then all judgments, so that one GPU can hold each model in turn."""
+
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager, suppress
+from operator import attrgetter
+from pathlib import Path
+from typing import Any, Literal
+
+from msgspec.structs import asdict
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
+
+from streamrl.cli.exams import REWARD, Request, Subject, prepare
+from streamrl.cli.tables import print_table
+from streamrl.cli.terminal import number, one_line, print_json, say
+from streamrl.engines.base import Advisor
+from streamrl.errors import FatalError
+from streamrl.evaluation import results, runner
+from streamrl.evaluation.memo import Memo, NotRememberedError
+from streamrl.evaluation.results import Result
+from streamrl.evaluation.runner import Exam
+from streamrl.seeds import digest
+
+SAMPLING = ("sampling.max_tokens", "sampling.temperature", "sampling.top_p", "sampling.top_k", "policy.thinking")
+JUDGING = ("judge.model", "judge.thinking", "judge.temperature")
+
+
+async def evaluate(subject: Subject, requests: Sequence[Request]) -> list[Result]:
+    exams = [prepare(subject, request) for request in requests]
+    judged = [exam for exam in exams if exam.needs_judge]
+    folder = _make_folder(subject, bool(judged))
+    if not subject.responses:
+        from streamrl.cli.frozen_models import check_judge
+
+        for exam in judged:
+            await check_judge(exam.config)
+        await _run("policy", exams, folder)
+    found = []
+    for exam in exams:
+        await _run("judge", [exam], folder)
+        found.append(
+            results.result_of(exam, _name(exam, subject), subject.label, subject.step, _protocol(exam, subject))
+        )
+        if folder:
+            print(f"Responses and marks: {results.save(folder, found[-1], exam.attempts)}", file=sys.stderr)
+    return found
+
+
+def _make_folder(subject: Subject, judged: bool) -> Path | None:
+    if not (subject.folder or judged):
+        return None
+    folder = (subject.folder or Path("runs", f"responses-{results.file_name(subject.label)}")) / results.FOLDER
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise FatalError(f"cannot make {folder}: {error.strerror}; choose another --out") from None
+    return folder
+
+
+async def _run(role: Literal["policy", "judge"], exams: Sequence[Exam], folder: Path | None) -> None:
+    """From memory if that is enough, and else with the role's model."""
+    verb, phase = ("answering", runner.answer_all) if role == "policy" else ("marking", runner.mark_all)
+
+    async def work(model: Advisor | None) -> None:
+        with closing(Memo(folder and folder / "replies.db", getattr(exams[0].config, role), model)) as memo:
+            for exam in exams:
+                with _progress(f"{exam.benchmark.name}: {verb}") as progress:
+                    await phase(exam, memo, progress)
+
+    with suppress(NotRememberedError):
+        await work(None)
+        return
+    from streamrl.cli.frozen_models import with_model
+
+    await with_model(exams[0].config, role, folder or Path(), work)
+
+
+@contextmanager
+def _progress(title: str) -> Iterator[runner.Progress]:
+    """On standard error: a bar on a terminal, and elsewhere a line for each tenth that takes a while."""
+    errors = Console(stderr=True)
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    with Progress(*columns, console=errors, transient=True, disable=not errors.is_terminal) as bar:
+        task = bar.add_task(title, total=None)
+
+        def update(done: int, total: int) -> None:
+            bar.update(task, completed=done, total=total)
+            if not errors.is_terminal and (10 * done) % total < 10 and (bar.tasks[0].elapsed or 0) > 5:
+                print(f"{title} {done}/{total}", file=sys.stderr, flush=True)
+
+        yield update
+
+
+def _name(exam: Exam, subject: Subject) -> str:
+    """A second judge's result stands beside the run's own."""
+    judge = exam.config.judge.model
+    is_second = exam.benchmark.name == "heldout" and judge != subject.settings.get("judge.model", judge)
+    return f"heldout by {Path(judge).name}" if is_second else exam.benchmark.name
+
+
+def _protocol(exam: Exam, subject: Subject) -> dict[str, Any]:
+    keys = [*(() if subject.responses else SAMPLING), *(JUDGING if exam.needs_judge else ())]
+    keys += REWARD if exam.benchmark.name == "heldout" else ()
+    protocol = {key: attrgetter(key)(exam.config) for key in keys}
+    if exam.needs_judge:
+        protocol["template"] = digest(exam.templates[exam.benchmark.template_name(exam.config.judge)].source)
+    return protocol | {"prompts": digest(*sorted({attempt.case.unit for attempt in exam.attempts}))}
+
+
+def show(result: Result, as_json: bool) -> None:
+    means, errors, subsets = results.figures(result)
+    if as_json:
+        print_json(means | asdict(result) | {"repeats": len(result.repeats), "stderr": errors, "subsets": subsets})
+        return
+    repeats = f", {len(result.repeats)} repeats" if len(result.repeats) > 1 else ""
+    shown = subsets if len(subsets) > 1 else {}
+    columns: dict[str, Mapping[str, float | None]] = {
+        "mean": means,
+        **({"std. error": errors} if repeats else {}),
+        **shown,
+    }
+    rows = [[metric, *(number(values.get(metric), ".2f") for values in columns.values())] for metric in means]
+    print_table(f"{result.name}: {result.subject} ({result.prompts} prompts{repeats})", ["", *columns], rows)
+    for line in results.caveats(result):
+        say(one_line(line, 400), "yellow")

@@ -1,0 +1,1 @@
+"""Measuring a model on benchmarks, and comparing the results."""

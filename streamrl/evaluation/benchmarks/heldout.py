@@ -1,0 +1,61 @@
+"""A run's own reward, on prompts that it never trains on or changes."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from streamrl.data import read_prompts
+from streamrl.engines.base import Advisor
+from streamrl.errors import BadReplyError, FatalError
+from streamrl.evaluation.benchmark import Answer, Benchmark, Case, Judge, Marks, Tally, tally
+from streamrl.prompts import Prompt
+from streamrl.rubrics import Rubric
+
+
+class Graded(Case, frozen=True):
+    rubric: Rubric
+
+
+@dataclass(frozen=True)
+class _OneEngine:
+    judge: Advisor
+
+    async def advisor(self, config: object) -> Advisor:
+        return self.judge
+
+
+def cases_of(prompts: Iterable[Prompt]) -> Iterator[Graded]:
+    for prompt in prompts:
+        if not prompt.rubric:
+            raise FatalError(f"the held-out prompt {prompt.id} has no rubric; write them with `streamrl rubrics`")
+        yield Graded(id=prompt.id.removeprefix("heldout/"), messages=prompt.messages, rubric=prompt.rubric)
+
+
+def load(source: str) -> Iterator[Graded]:
+    return cases_of(read_prompts(source).values())
+
+
+async def mark(case: Graded, answer: Answer, judge: Judge) -> Marks:
+    # It imports the engines, which take seconds that scoring a file on IFEval need not spend.
+    from streamrl.grading import Grader
+
+    engines: Any = _OneEngine(judge.advisor)
+    grader = Grader(judge.config, judge.templates, engines)
+    grades = await grader.grade(case.messages, case.rubric, [answer.text], judge.seed, [answer.truncated])
+    if (reward := grades.rewards[0]) is None:
+        raise BadReplyError(next(verdict.failure for verdict in grades.verdicts[0] if verdict.failure))
+    return [reward]
+
+
+def tallies(marked: Sequence[tuple[Graded, Marks]]) -> Iterator[Tally]:
+    return (tally("reward", case, marks) for case, marks in marked)
+
+
+BENCHMARK = Benchmark(
+    name="heldout",
+    load=load,
+    mark=mark,
+    tallies=tallies,
+    headline=("reward",),
+    is_judged=lambda case, judge: judge.guards or not all(each.check for each in case.rubric),
+)

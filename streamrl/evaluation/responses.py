@@ -1,0 +1,113 @@
+"""A file of responses, in the forms that the benchmarks' own tools write, joined to the cases."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from difflib import SequenceMatcher
+from typing import Any
+
+import msgspec
+import structlog
+
+from streamrl.errors import FatalError
+from streamrl.evaluation.benchmark import Answer, Case, decoded, typed_rows
+from streamrl.evaluation.runner import Attempt
+from streamrl.prompts import Conversation
+from streamrl.thinking import CLOSE, strip_thinking
+
+UNSET = msgspec.UNSET
+
+log = structlog.get_logger()
+
+
+class Row(msgspec.Struct):
+    id: str | int | None = None
+    key: str | int | None = None
+    question_id: str | int | None = None
+    prompt: Any = None
+    prompt_new: str | None = None
+    conversation_history: Conversation | None = None
+    response: Any = UNSET
+    output: Any = UNSET
+    generation: Any = UNSET
+    choices: Any = UNSET
+    truncated: bool = False
+
+    def __post_init__(self) -> None:
+        self.answers()
+        self.messages()
+
+    def messages(self) -> str | Conversation | None:
+        prompt = self.prompt or self.prompt_new or self.conversation_history
+        return msgspec.convert(prompt, str | Conversation | None)
+
+    def answers(self) -> list[Answer | None]:
+        """One for each repeat. Null is a response that could not be had."""
+        given = [each for each in (self.response, self.output, self.generation, self.choices) if each is not UNSET]
+        if not given:
+            raise ValueError("the row has no field named response, output, generation or choices")
+        value = decoded(given[0]) if self.conversation_history and _is_chat(decoded(given[0])) else given[0]
+        return [self._answer(each) for each in (value if isinstance(value, list) else [value])]
+
+    def _answer(self, value: Any) -> Answer | None:
+        for wrapper in ("message", "content"):
+            value = value.get(wrapper, value) if isinstance(value, dict) else value
+        if value is None:
+            return None
+        if not isinstance(value, str):
+            raise ValueError("a response must be text, or a list with a text for each repeat")
+        return Answer(strip_thinking(value.encode(errors="replace").decode(), opened=CLOSE in value), self.truncated)
+
+
+def _is_chat(value: Any) -> bool:
+    return isinstance(value, list) and any(isinstance(each, dict) and "role" in each for each in value)
+
+
+def read_responses(source: str, cases: Sequence[Case], chosen: Sequence[Case]) -> list[Attempt]:
+    """A row is matched by its prompt, or else its id, or else its position among all `cases`."""
+    rows = list(typed_rows(source, Row, "*.jsonl"))
+    by_prompt, by_id = defaultdict(list), {case.id: case for case in cases}
+    for each in cases:
+        by_prompt[_text(each.messages)].append(each)
+    found: dict[str, list[Answer | None]] = defaultdict(list)
+    strays = 0
+    for position, row in enumerate(rows):
+        prompt = _text(row.messages() or "")
+        named = next((str(name) for name in (row.id, row.key, row.question_id) if name not in (None, "")), "")
+        candidates = by_prompt.get(prompt, [])
+        case = by_id.get(named)
+        if case and (case in candidates if candidates else not prompt or _alike(prompt, case)):
+            candidates = [case]
+        elif not candidates and len(rows) == len(cases) and (_alike(prompt, cases[position]) if prompt else not named):
+            candidates = [cases[position]]
+        if candidates:
+            # Cases that share a prompt take its rows in turn.
+            found[min(candidates, key=lambda case: len(found[case.id])).id] += row.answers()
+        strays += not candidates
+
+    counts = {case.id: len(found[case.id]) for case in chosen}
+    fewest, most = min(counts, key=counts.__getitem__), max(counts.values())
+    if not counts[fewest]:
+        raise FatalError(
+            f"{source} has no response to {[*counts.values()].count(0)} of the {len(chosen)} prompts, such as "
+            f"{fewest}; give each row the benchmark's own prompt, or its id and no prompt"
+        )
+    if counts[fewest] < most:
+        raise FatalError(f"{source} has {most} responses to some prompts and {counts[fewest]} to {fewest}; even them")
+    if strays:
+        log.warning("left out responses that match no prompt", file=source, rows=strays)
+    return [
+        Attempt(case, repeat, answer, failure=None if answer else "the response is null")
+        for case in chosen
+        for repeat, answer in enumerate(found[case.id])
+    ]
+
+
+def _text(prompt: str | Conversation) -> str:
+    """White space is left out, since editors and spreadsheets change it."""
+    return "".join((prompt if isinstance(prompt, str) else "".join(turn.content for turn in prompt)).split())
+
+
+def _alike(prompt: str, case: Case) -> bool:
+    """A prompt may be saved inside its chat template, or be corrected after responses to it are published."""
+    own = _text(case.messages)
+    return own in prompt or SequenceMatcher(None, prompt[:300], own[:300], autojunk=False).ratio() > 0.8

@@ -1,0 +1,147 @@
+"""An evaluation's result: what is kept of it, and the figures that follow."""
+
+import re
+import secrets
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from statistics import fmean, stdev
+from typing import Any
+
+import msgspec
+
+from streamrl.errors import FatalError
+from streamrl.evaluation.benchmark import Tally
+from streamrl.evaluation.runner import Attempt, Exam
+
+FOLDER = "evaluations"
+REASONS_SHOWN = 3
+
+
+class Result(msgspec.Struct, frozen=True):
+    benchmark: str
+    name: str
+    """The benchmark's, unless it was run with a second judge."""
+    subject: str
+    step: int | None
+    protocol: dict[str, Any]
+    """What two results must share to be comparable."""
+    prompts: int
+    truncated: int
+    unanswered: int
+    unjudged: int
+    failures: dict[str, int]
+    """The commonest reasons."""
+    repeats: list[list[Tally]]
+
+    def tallies(self, metric: str) -> list[Tally]:
+        return [tally for repeat in self.repeats for tally in repeat if tally.metric == metric]
+
+
+def totals(tallies: Iterable[Tally], by: str) -> dict[str, tuple[float, float]]:
+    """The points, and what they are out of, for each subset or unit."""
+    sums: dict[str, tuple[float, float]] = defaultdict(lambda: (0, 0))
+    for tally in tallies:
+        points, out_of = sums[getattr(tally, by)]
+        sums[getattr(tally, by)] = points + tally.points, out_of + tally.out_of
+    return sums
+
+
+def subset_scores(tallies: Iterable[Tally]) -> dict[str, float]:
+    return {subset: points / out_of for subset, (points, out_of) in totals(tallies, "subset").items()}
+
+
+def score(tallies: Iterable[Tally]) -> float:
+    return fmean(subset_scores(tallies).values())
+
+
+def standard_error(values: Sequence[float]) -> float | None:
+    return stdev(values) / len(values) ** 0.5 if len(values) > 1 else None
+
+
+def result_of(exam: Exam, name: str, subject: str, step: int | None, protocol: dict[str, Any]) -> Result:
+    attempts, marked = exam.attempts, defaultdict(list)
+    for attempt in attempts:
+        if attempt.marks is not None:
+            marked[attempt.repeat].append((attempt.case, attempt.marks))
+    failures = Counter(attempt.failure for attempt in attempts if attempt.failure)
+    # A score over the other subsets alone, or over what needed no judge, would pass for the whole.
+    judged = [each for each in attempts if each.answer and each.answer.text and exam.is_judged(each.case)]
+    subsets = dict.fromkeys(each.case.subset for each in attempts)
+    for part in (judged, *([each for each in attempts if each.case.subset == subset] for subset in subsets)):
+        if part and not any(each.marks for each in part):
+            raise FatalError(f"too little of {name} could be scored; as for {part[0].case.id}: {part[0].failure}")
+    return Result(
+        benchmark=exam.benchmark.name,
+        name=name,
+        subject=subject,
+        step=step,
+        protocol=protocol,
+        prompts=len({attempt.case.id for attempt in attempts}),
+        truncated=sum(attempt.answer.truncated for attempt in attempts if attempt.answer),
+        unanswered=sum(not attempt.answer for attempt in attempts),
+        unjudged=sum(attempt.marks is None for attempt in attempts if attempt.answer),
+        failures=dict(failures.most_common(REASONS_SHOWN)),
+        repeats=[list(exam.benchmark.tallies(marked[repeat])) for repeat in sorted(marked)],
+    )
+
+
+def figures(result: Result) -> tuple[dict[str, float], dict[str, float | None], dict[str, dict[str, float]]]:
+    """Each metric over all repeats; its standard error between them; and each subset's metrics."""
+    means, errors = {}, {}
+    subsets: dict[str, dict[str, float]] = defaultdict(dict)
+    for metric in dict.fromkeys(tally.metric for repeat in result.repeats for tally in repeat):
+        repeats = [[tally for tally in repeat if tally.metric == metric] for repeat in result.repeats]
+        means[metric] = score(result.tallies(metric))
+        errors[metric] = standard_error([score(repeat) for repeat in repeats if repeat])
+        for subset, value in subset_scores(result.tallies(metric)).items():
+            subsets[subset][metric] = value
+    return means, errors, {subset: values for subset, values in subsets.items() if subset}
+
+
+def caveats(result: Result) -> list[str]:
+    """The first line counts, and any others give reasons."""
+    counts = {
+        "judge failures, which are left out of the scores": result.unjudged,
+        "missing answers, which are left out of the scores": result.unanswered,
+        "answers cut off at the token limit, which are scored as they stand": result.truncated,
+    }
+    line = "; ".join(f"{what}: {count}" for what, count in counts.items() if count)
+    return [line, *(f"{count} x {reason}" for reason, count in result.failures.items())] if line else []
+
+
+def save(folder: Path, result: Result, attempts: Sequence[Attempt]) -> Path:
+    """Beside the result goes each response with its marks, in a form that `--responses` reads."""
+    stem = file_name(result.name) + ("" if result.step is None else f"-step{result.step}")
+    rows = (
+        {"id": each.case.id, "prompt": each.case.messages, "repeat": each.repeat}
+        | {"response": each.answer and each.answer.text, "truncated": bool(each.answer and each.answer.truncated)}
+        | {"marks": each.marks, "failure": each.failure}
+        for each in attempts
+    )
+    _write(folder / f"{stem}.responses.jsonl", msgspec.json.Encoder().encode_lines(rows))
+    _write(folder / f"{stem}.json", msgspec.json.encode(result))
+    return folder / f"{stem}.responses.jsonl"
+
+
+def load_results(folder: Path) -> list[Result]:
+    results = []
+    for file in sorted(folder.glob("*.json")):
+        try:
+            results.append(msgspec.json.decode(file.read_bytes(), type=Result))
+        except (OSError, ValueError) as error:
+            raise FatalError(f"{file} is not a result of streamrl eval ({error}); move it away") from None
+    return results
+
+
+def file_name(name: str) -> str:
+    return re.sub(r"[^\w.-]+", "-", name).strip("-.")[-100:]
+
+
+def _write(file: Path, content: bytes) -> None:
+    draft = file.with_name(f".{secrets.token_hex(4)}.new")
+    try:
+        draft.write_bytes(content)
+        draft.replace(file)
+    except OSError as error:
+        raise FatalError(f"cannot write {file}: {error.strerror}") from None

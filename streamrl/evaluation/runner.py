@@ -1,0 +1,152 @@
+"""Answering a benchmark's cases and marking the answers. A failure is recorded with its reason, and is never a mark."""
+
+import asyncio
+import random
+from collections import Counter, defaultdict
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import chain, zip_longest
+from typing import Any, TypeVar
+
+from msgspec.structs import replace
+
+from streamrl.concurrency import all_of
+from streamrl.config import Config, ModelConfig
+from streamrl.engines.base import Question, Sampling
+from streamrl.errors import BadReplyError, ContextOverflowError, CutOffError, FatalError, TryAgainError, suggest
+from streamrl.evaluation.benchmark import Answer, Benchmark, Case, Judge, Marks
+from streamrl.evaluation.memo import Memo
+from streamrl.seeds import derive_seed
+from streamrl.templating import PromptTemplate
+
+T = TypeVar("T")
+
+# Called with how many are done, and how many there are.
+Progress = Callable[[int, int], None]
+
+
+@dataclass
+class Attempt:
+    """One repeat of one case."""
+
+    case: Case
+    repeat: int
+    answer: Answer | None = None
+    marks: Marks | None = None
+    failure: str | None = None
+
+
+@dataclass(frozen=True)
+class Exam:
+    """One benchmark, under the settings of `config` that an evaluation uses."""
+
+    benchmark: Benchmark[Any]
+    config: Config
+    templates: Mapping[str, PromptTemplate]
+    attempts: list[Attempt]
+
+    def is_judged(self, case: Case) -> bool:
+        return self.benchmark.is_judged(case, self.config.judge)
+
+    @property
+    def needs_judge(self) -> bool:
+        return any(self.is_judged(attempt.case) for attempt in self.attempts)
+
+
+def select(cases: Sequence[Case], subsets: Sequence[str], limit: int | None) -> list[Case]:
+    """The cases of some subsets. A `limit` on units takes from each subset in turn, and always the same ones."""
+    units: dict[str, dict[str, None]] = defaultdict(dict)
+    for case in cases:
+        units[case.subset][case.unit] = None
+    if unknown := next((subset for subset in subsets if subset not in units), None):
+        advice = suggest(unknown, [*filter(None, units), "all"])
+        raise FatalError(f"the data has no subset {unknown}; for --subset, {advice}")
+    queues = [random.Random(0).sample([*units[subset]], len(units[subset])) for subset in subsets or units]
+    chosen = set([*filter(None, chain(*zip_longest(*queues)))][:limit])
+    return [case for case in cases if case.unit in chosen]
+
+
+def require_distinct(cases: Sequence[Case], source: str) -> None:
+    if not cases:
+        raise FatalError(f"{source} has no rows")
+    [(commonest, count)] = Counter(case.id for case in cases).most_common(1)
+    if count > 1:
+        raise FatalError(f"{source} has the row {commonest} {count} times; keep one")
+
+
+async def answer_all(exam: Exam, policy: Memo, progress: Progress) -> None:
+    config = exam.config
+
+    async def answer(attempt: Attempt) -> None:
+        seed = derive_seed(config.run.seed, attempt.case.id, attempt.repeat)
+        question = Question(attempt.case.messages, None, Sampling.of(config.sampling), config.policy.thinking, seed)
+        try:
+            if (reply := policy.recall(question)) is None:
+                policy.keep(question, reply := await _reply(policy, config.policy, question))
+            attempt.answer = Answer(*reply)
+        except (BadReplyError, ContextOverflowError) as error:
+            attempt.failure = str(error)
+
+    await _each(exam.attempts, answer, config.policy, config.run.stall_seconds, progress)
+
+
+async def _reply(policy: Memo, settings: ModelConfig, question: Question) -> tuple[str, bool]:
+    """The answer, and whether it was cut off: by the token limit, or by the end of the model's context."""
+    model = policy.loaded()
+    if settings.engine != "openai":
+        from streamrl.limits import MARGIN_TOKENS
+        from streamrl.tokenizer import load_tokenizer
+
+        tokenizer = load_tokenizer(settings.model)
+        length = len(tokenizer.encode_chat(question.messages, think=question.think))
+        if (room := min(question.sampling.max_tokens, tokenizer.context - length - MARGIN_TOKENS)) < 1:
+            raise ContextOverflowError(f"a prompt of {length} tokens fills the context of {tokenizer.context}")
+        question = replace(question, sampling=replace(question.sampling, max_tokens=room))
+    try:
+        return await model.answer(question), False
+    except CutOffError as cut:
+        return cut.answer, True
+
+
+async def mark_all(exam: Exam, advisor: Memo, progress: Progress) -> None:
+    """Repeats that gave the same answer share one judgment."""
+    config, alike = exam.config, defaultdict(list)
+    for attempt in exam.attempts:
+        if attempt.answer:
+            alike[attempt.case.id, attempt.answer].append(attempt)
+
+    async def mark(key: tuple[str, Answer]) -> None:
+        judge = Judge(advisor, config.judge, exam.templates, derive_seed(config.run.seed, key[0], key[1].text))
+        try:
+            marks, failure = await exam.benchmark.mark(alike[key][0].case, key[1], judge), None
+        except (BadReplyError, ContextOverflowError) as error:
+            marks, failure = None, str(error)
+        for attempt in alike[key]:
+            attempt.marks, attempt.failure = marks, failure
+
+    await _each(list(alike), mark, config.judge, config.run.stall_seconds, progress)
+
+
+async def _each(
+    items: Sequence[T], work: Callable[[T], Awaitable[None]], model: ModelConfig, seconds: float, progress: Progress
+) -> None:
+    """As many at once as the model's servers take. `seconds` may pass without any being finished."""
+    queue, done = iter(items), 0
+
+    async def work_through(waiting: Iterable[T]) -> None:
+        nonlocal done
+        for item in waiting:
+            await work(item)
+            done += 1
+            progress(done, len(items))
+            if not deadline.expired():
+                deadline.reschedule(asyncio.get_running_loop().time() + seconds)
+
+    try:
+        async with asyncio.timeout(seconds) as deadline:
+            workers = min(model.concurrency * len(model.server_urls or [""]), len(items))
+            await all_of(*(work_through(queue) for _ in range(workers)))
+    except TimeoutError:
+        raise TryAgainError(
+            f"{model.model} gave no reply in run.stall_seconds = {seconds:g}; the same command resumes"
+        ) from None
