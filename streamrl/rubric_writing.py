@@ -1,5 +1,6 @@
-"""Having the tutor model write criteria."""
+"""Having a model write criteria."""
 
+import json
 from typing import Any
 
 import msgspec
@@ -12,6 +13,10 @@ from streamrl.rubrics import Criterion, Rubric, validate_rubric
 from streamrl.templating import PromptTemplate
 
 Schema = dict[str, Any]
+
+MAX_CRITERION_CHARS = 500
+LIGHTEST, HEAVIEST = 10, 100
+SENTENCE_ENDS = ".?\u3002\uff1f"
 
 
 class WrittenCriterion(msgspec.Struct):
@@ -35,8 +40,17 @@ def sentence_schema(opening: str, end: str) -> Schema:
 
 
 def criteria_schema(most: int) -> Schema:
-    question = sentence_schema("Does the response", r"\?")
-    criterion = object_schema(criterion=question, weight={"type": "integer", "minimum": 10, "maximum": 100})
+    return _weighted_schema(sentence_schema("Does the response", r"\?"), most)
+
+
+def rubric_schema(most: int) -> Schema:
+    """A criterion is any sentence on one line, so that a fitted writer can word it as its examples did."""
+    line = {"type": "string", "pattern": rf"^[^\n]{{1,{MAX_CRITERION_CHARS}}}[{SENTENCE_ENDS}]$"}
+    return object_schema(criteria=_weighted_schema(line, most))
+
+
+def _weighted_schema(text: Schema, most: int) -> Schema:
+    criterion = object_schema(criterion=text, weight={"type": "integer", "minimum": LIGHTEST, "maximum": HEAVIEST})
     return {"type": "array", "items": criterion, "minItems": 1, "maxItems": most}
 
 
@@ -50,6 +64,23 @@ def accept_criteria(written: list[WrittenCriterion], most: int) -> Rubric:
     return rubric
 
 
+def rubric_request(template: PromptTemplate, messages: Conversation, most: int) -> Conversation:
+    return template.fill(prompt=as_text(messages), max_criteria=most)
+
+
+def rubric_reply(rubric: Rubric, most: int) -> str:
+    """What a writer says to give this rubric. Weights on another scale are brought to its own."""
+    counted = [each for each in rubric if each.weight]
+    lines, weights = [" ".join(each.criterion.split()) for each in counted], [each.weight for each in counted]
+    if len(lines) > most or max(map(len, lines)) > MAX_CRITERION_CHARS:
+        raise ValueError(f"a writer gives {most} criteria at most, of up to {MAX_CRITERION_CHARS} characters each")
+    lines = [line if line[1:].endswith(tuple(SENTENCE_ENDS)) else f"{line}." for line in lines]
+    if not all(LIGHTEST <= weight <= HEAVIEST for weight in weights):
+        weights = [max(LIGHTEST, weight / max(weights) * HEAVIEST) for weight in weights]
+    criteria = [{"criterion": line, "weight": round(weight)} for line, weight in zip(lines, weights, strict=True)]
+    return json.dumps({"criteria": criteria}, ensure_ascii=False)
+
+
 async def write_rubric(
     advisor: Advisor, config: TutorConfig, template: PromptTemplate, messages: Conversation, seed: int
 ) -> Rubric:
@@ -59,6 +90,5 @@ async def write_rubric(
         except ValueError as error:
             raise BadReplyError(f"the rubric is not valid: {error}") from None
 
-    request = template.fill(prompt=as_text(messages), max_criteria=config.max_criteria)
-    form = JsonSchema(object_schema(criteria=criteria_schema(config.max_criteria)))
-    return await ask(advisor, config, request, form, parse, seed)
+    request = rubric_request(template, messages, config.max_criteria)
+    return await ask(advisor, config, request, JsonSchema(rubric_schema(config.max_criteria)), parse, seed)

@@ -1,5 +1,57 @@
 """Commands that fine-tune a model on examples."""
 
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
 import typer
 
+from streamrl.cli.commands.options import Json, Overrides, Source
+from streamrl.fitting.recipe import Recipe
+
+if TYPE_CHECKING:
+    from streamrl.cli.fitting.stages import Stages
+
 app = typer.Typer()
+fit = typer.Typer(help="Fine-tune a rubric writer or a verifier.", no_args_is_help=True)
+app.add_typer(fit, name="fit")
+
+DEFAULT = Recipe()
+
+Out = Annotated[Path, typer.Argument(help="A new folder, or one to resume. The result is OUT/model.")]
+Heldout = Annotated[float, typer.Option(help="The share of prompts that is measured on, and not trained on.")]
+Epochs = Annotated[int, typer.Option(min=1, max=1000, help="Passes over the rows in fine-tuning.")]
+Batch = Annotated[int, typer.Option(min=1, max=65536, help="Rows in an update.")]
+LearningRate = Annotated[float, typer.Option(help="The peak of a cosine schedule, after 5% of warm-up.")]
+
+
+@fit.command()
+def rubrics(
+    config: Source,
+    rows: Annotated[str, typer.Argument(help="Prompts, each with its rubric.")],
+    out: Out,
+    overrides: Overrides = None,
+    heldout: Heldout = 0.1,
+    epochs: Epochs = DEFAULT.epochs,
+    batch: Batch = DEFAULT.batch,
+    learning_rate: LearningRate = DEFAULT.learning_rate,
+    embedder: Annotated[
+        str, typer.Option(help="The sentence embedding that matches criteria.")
+    ] = "sentence-transformers/all-MiniLM-L6-v2",
+    similarity: Annotated[float, typer.Option(min=0, max=1, help="The cosine from which two criteria match.")] = 0.7,
+    json: Json = False,
+) -> None:
+    """Teach writer.model to write rubrics, and measure it before and after. The same command resumes."""
+    from streamrl.cli.fitting.results import report
+    from streamrl.cli.fitting.rubrics import fit_rubrics
+    from streamrl.cli.running import until_stopped
+
+    stages = _stages(config, [*(overrides or []), f"data.path={rows}"], out)
+    work = fit_rubrics(stages, Recipe(epochs, batch, learning_rate), heldout, embedder, similarity)
+    until_stopped(report(work, stages.folder, json))
+
+
+def _stages(config: str, overrides: list[str], out: Path) -> "Stages":
+    from streamrl.cli.fitting.stages import Stages
+    from streamrl.config_files import load_config
+
+    return Stages(load_config(config, overrides), out.expanduser().resolve())

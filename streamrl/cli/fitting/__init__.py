@@ -1,0 +1,1 @@
+"""`streamrl fit` and `streamrl distill`."""

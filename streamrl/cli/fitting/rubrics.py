@@ -1,0 +1,72 @@
+"""`streamrl fit rubrics`."""
+
+import asyncio
+from functools import partial
+
+from msgspec.structs import asdict
+
+from streamrl.cli.fitting.results import Result
+from streamrl.cli.fitting.stages import Stages, content_digest
+from streamrl.cli.terminal import one_line
+from streamrl.data import select_prompts
+from streamrl.engines.base import Advisor
+from streamrl.errors import FatalError
+from streamrl.fitting.examples import encode_rows
+from streamrl.fitting.folder import hold_to
+from streamrl.fitting.matching import Matcher
+from streamrl.fitting.recipe import Recipe
+from streamrl.fitting.splitting import set_aside
+from streamrl.prompts import Conversation, Prompt
+from streamrl.rubric_writing import rubric_reply, rubric_request, write_rubric
+from streamrl.rubrics import Rubric
+from streamrl.seeds import derive_seed
+from streamrl.templating import load_templates
+
+
+async def fit_rubrics(stages: Stages, recipe: Recipe, heldout_share: float, embedder: str, similarity: float) -> Result:
+    config = stages.config
+    writer, seed, template = config.tutor, config.run.seed, load_templates(config.run.templates)["rubric"]
+    prompts = select_prompts(config.data.path, lambda _: True, None, seed)
+    if bare := next((each for each in prompts if not each.rubric), None):
+        raise FatalError(
+            f"{config.data.path}: the row {bare.id} has no rubric: {one_line(bare.messages[-1].content, 60)}"
+        )
+    rubrics = {each.id: each.rubric or () for each in prompts}
+    training, heldout = set_aside(prompts, heldout_share, seed, "heldout")
+
+    def exchange(prompt: Prompt) -> tuple[Conversation, str]:
+        most = writer.max_criteria
+        return rubric_request(template, prompt.messages, most), rubric_reply(rubrics[prompt.id], most)
+
+    examples = encode_rows(writer.model, {each.id: each for each in training}, exchange)
+    matcher = await asyncio.to_thread(Matcher, embedder, similarity)
+    hold_to(
+        stages.folder,
+        {"writer.model": writer.model, "run.seed": seed, "--heldout": heldout_share}
+        | {"writer.max_criteria": writer.max_criteria, "the template": content_digest(template.source)}
+        | {"the data": content_digest(prompts)},
+    )
+
+    async def measure(stage: str, model: str) -> dict[str, float | None]:
+        settings = stages.in_process(writer, model)
+
+        async def write(prompt: Prompt, advisor: Advisor) -> Rubric:
+            return await write_rubric(advisor, settings, template, prompt.messages, derive_seed(seed, prompt.id))
+
+        replies = await stages.ask_all(stage, settings, Rubric, {each.id: partial(write, each) for each in heldout})
+        written = [reply.value for reply in replies if reply.value]
+        wanted = [rubrics[reply.id] for reply in replies if reply.value]
+        # What wording alone earns: each rubric against the next prompt's reference.
+        figures, control = (
+            matcher.figures(list(zip(written, references, strict=True)))
+            for references in (wanted, wanted[1:] + wanted[:1])
+        )
+        return asdict(figures) | {"f1_on_other_prompts": control.f1, "failed": len(replies) - len(written)}
+
+    before = await measure("before", writer.model)
+    model = str(await stages.fine_tune("model", writer.model, list(examples.values()), recipe))
+    return Result(
+        {"trained": len(examples), "skipped": len(training) - len(examples), "held_out": len(heldout)},
+        {"before": before, "after": await measure("after", model)},
+        {"writer.model": model, "writer.thinking": False},
+    )

@@ -1,0 +1,114 @@
+"""The stages that the commands are made of. Each skips what an earlier call has finished."""
+
+import gc
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from contextlib import aclosing, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+import torch
+from msgspec.structs import asdict, replace
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+from streamrl.cli.terminal import console, say
+from streamrl.config import AdvisorConfig, Config
+from streamrl.engines.base import Advisor
+from streamrl.engines.pool import Engines
+from streamrl.fitting.examples import Example
+from streamrl.fitting.folder import Reply, hold_to, kept_replies
+from streamrl.fitting.recipe import Recipe
+from streamrl.modeling.devices import open_device
+from streamrl.seeds import digest
+
+T = TypeVar("T")
+A = TypeVar("A", bound=AdvisorConfig)
+
+LINES_IN_A_LOG = 10
+
+
+@dataclass(frozen=True)
+class Stages:
+    config: Config
+    folder: Path
+
+    @property
+    def device(self) -> str:
+        """TRL's trainer takes the first GPU that it sees."""
+        return "cpu" if self.config.train.device.startswith("cpu") else "auto"
+
+    def in_process(self, settings: A, model: str) -> A:
+        return replace(settings, model=model, engine="local", urls=(), device=self.device, thinking=False)
+
+    async def ask_all(
+        self,
+        name: str,
+        settings: AdvisorConfig,
+        kind: type[T],
+        calls: Mapping[str, Callable[[Advisor], Awaitable[T]]],
+    ) -> list[Reply[T]]:
+        shaping = ("thinking", "max_tokens", "temperature", "top_p", "top_k")
+        hold_to(self.folder, {f"{key} for {name}": getattr(settings, key) for key in shaping})
+
+        async def with_advisor(call: Callable[[Advisor], Awaitable[T]]) -> T:
+            return await call(await engines.advisor(settings))
+
+        _free_memory()
+        async with aclosing(Engines()) as engines:
+            with _showing(name) as show:
+                return await kept_replies(
+                    self.folder / f"{name}.jsonl",
+                    kind,
+                    {key: partial(with_advisor, call) for key, call in calls.items()},
+                    settings.jobs,
+                    self.config.run.job_seconds,
+                    lambda done: show(done, len(calls), ""),
+                )
+
+    async def fine_tune(self, name: str, model: str, examples: Sequence[Example], recipe: Recipe) -> Path:
+        train, out = self.config.train, self.folder / name
+        hold_to(
+            self.folder, asdict(recipe) | {"train.lora_rank": train.lora_rank, "train.lora_alpha": train.lora_alpha}
+        )
+        if not out.exists():
+            from streamrl.fitting.sft import fine_tune
+
+            _free_memory()
+            device = open_device(self.device)
+            say(f"Fine-tuning {model} on {len(examples):,} rows, of {sum(map(len, examples)):,} tokens")
+            with _showing("fine-tuning") as show:
+
+                def on_step(step: int, steps: int, loss: float) -> None:
+                    show(step, steps, f"loss {loss:.3f}")
+
+                await device.run(fine_tune, model, examples, recipe, self.config, device, out, on_step)
+        return out
+
+
+def content_digest(value: Any) -> str:
+    return digest(msgspec.json.encode(value).decode())
+
+
+@contextmanager
+def _showing(stage: str) -> Iterator[Callable[[int, int, str], None]]:
+    """A bar on a terminal, and a few lines elsewhere."""
+    columns = TextColumn(stage), BarColumn(None), MofNCompleteColumn(), TextColumn("{task.description}")
+    with Progress(
+        *columns, TimeRemainingColumn(), console=console, transient=True, disable=not console.is_terminal
+    ) as bar:
+        task = bar.add_task("", total=None)
+
+        def show(done: int, total: int, note: str) -> None:
+            bar.update(task, completed=done, total=total, description=note)
+            if not console.is_terminal and (done == total or done % (total // LINES_IN_A_LOG + 1) == 0):
+                say(f"{stage} {done}/{total}  {note}".rstrip())
+
+        yield show
+
+
+def _free_memory() -> None:
+    """The last stage's model must leave the GPU before the next one loads."""
+    gc.collect()
+    torch.cuda.empty_cache()
