@@ -42,17 +42,15 @@ class Encoder:
         return Example(self._requests.encode_chat(request, think=False), [*self._replies.encode(reply), self._stop])
 
 
-def encode_rows(
-    model: str, rows: Mapping[str, T], exchange: Callable[[T], tuple[Conversation, str]]
-) -> dict[str, Example]:
+def encode_rows(model: str, rows: Mapping[str, T], exchange: Callable[[T], tuple[Conversation, str]]) -> list[Example]:
     """Each row's request and reply. Nothing is cut: a row that cannot be taught whole is reported and left out."""
-    encoder, examples = Encoder(model), {}
+    encoder, examples = Encoder(model), []
     for name, row in rows.items():
         try:
             example = encoder.encode(*exchange(row))
             if len(example) > encoder.context:
                 raise ValueError(f"{len(example)} tokens do not fit a context of {encoder.context}")
-            examples[name] = example
+            examples.append(example)
         except ValueError as error:
             log.warning("skipped a row", row=name, cause=str(error))
     if not examples:

@@ -41,18 +41,22 @@ def claimed(folder: Path) -> Iterator[None]:
         lock.release()
 
 
-def hold_to(folder: Path, settings: Mapping[str, Any]) -> None:
-    """Record the settings that shape a stage, or refuse ones that differ from those that it began with."""
+def hold_to(folder: Path, settings: Mapping[str, Any], *, begun: bool = True) -> None:
+    """Record the settings that shape a stage. Once it has `begun` to keep results, they cannot change."""
     record, draft = folder / "fit.json", folder / "fit.new"
     before = msgspec.json.decode(record.read_bytes()) if record.exists() else {}
     for key, value in settings.items():
-        if before.setdefault(key, value) != value:
+        if begun and before.get(key, value) != value:
             raise FatalError(
                 f"cannot resume {folder}: {key} was {before[key]} and is now {value}; "
                 "change it back, or choose a new folder"
             )
-    draft.write_bytes(msgspec.json.format(msgspec.json.encode(before)))
+    draft.write_bytes(msgspec.json.format(msgspec.json.encode(before | dict(settings))))
     draft.replace(record)
+
+
+def replies_in(file: Path) -> int:
+    return file.read_bytes().count(b"\n") if file.exists() else 0
 
 
 async def kept_replies(

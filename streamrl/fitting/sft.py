@@ -56,11 +56,20 @@ class _Watcher(TrainerCallback):
         self._saved_at = time.monotonic()
 
 
+def latest_checkpoint(out: Path) -> str | None:
+    saved = [str(mark.parent) for mark in _work_folder(out).glob(f"checkpoint-*/{SAVED}")]
+    return max(saved, key=lambda path: int(path.rpartition("-")[2]), default=None)
+
+
+def _work_folder(out: Path) -> Path:
+    return out.with_name(f"{out.name}.training")
+
+
 def fine_tune(
     model: str, examples: Sequence[Example], recipe: Recipe, config: Config, device: Device, out: Path, on_step: OnStep
 ) -> None:
     """Write the tuned model to `out`, which appears whole or not at all. The loss is on replies only."""
-    work, base = out.with_name(f"{out.name}.training"), model_folder(model, weights=True)
+    work, base = _work_folder(out), model_folder(model, weights=True)
     on_gpu, rank = device.torch.type == "cuda", config.train.lora_rank
     # On a CPU, padding costs more than larger passes save.
     most = GPU_PASS_TOKENS // max(map(len, examples)) if on_gpu else 1
@@ -107,13 +116,12 @@ def fine_tune(
         else None,
     )
     trainer.remove_callback(PrinterCallback)
-    saved = [mark.parent for mark in work.glob(f"checkpoint-*/{SAVED}")]
-    latest = max(saved, key=lambda path: int(path.name.partition("-")[2]), default=None)
-    trainer.train(resume_from_checkpoint=latest and str(latest))
+    trainer.train(resume_from_checkpoint=latest_checkpoint(out))
 
     weights = named_weights(trainer.model.merge_and_unload() if rank else trainer.model)
     if not all(tensor.isfinite().all() for tensor in weights.values()):
-        raise FatalError("fine-tuning diverged; choose a lower --learning-rate and a new folder")
+        shutil.rmtree(work)
+        raise FatalError("fine-tuning diverged; choose a lower --learning-rate")
     draft = work / "model"
     draft.mkdir(exist_ok=True)
     write_model(draft, weights, base)

@@ -1,7 +1,8 @@
 """Commands that fine-tune a model on examples."""
 
+from collections.abc import Coroutine
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -9,6 +10,7 @@ from streamrl.cli.commands.options import Json, Overrides, Source
 from streamrl.fitting.recipe import Recipe
 
 if TYPE_CHECKING:
+    from streamrl.cli.fitting.results import Result
     from streamrl.cli.fitting.stages import Stages
 
 app = typer.Typer()
@@ -41,17 +43,61 @@ def rubrics(
     json: Json = False,
 ) -> None:
     """Teach writer.model to write rubrics, and measure it before and after. The same command resumes."""
-    from streamrl.cli.fitting.results import report
     from streamrl.cli.fitting.rubrics import fit_rubrics
-    from streamrl.cli.running import until_stopped
 
     stages = _stages(config, [*(overrides or []), f"data.path={rows}"], out)
-    work = fit_rubrics(stages, Recipe(epochs, batch, learning_rate), heldout, embedder, similarity)
-    until_stopped(report(work, stages.folder, json))
+    _run(fit_rubrics(stages, Recipe(epochs, batch, learning_rate), heldout, embedder, similarity), stages, json)
 
 
-def _stages(config: str, overrides: list[str], out: Path) -> "Stages":
+@fit.command()
+def verifier(
+    config: Source,
+    rows: Annotated[str, typer.Argument(help="Prompts, each with a response and its labels.")],
+    out: Out,
+    overrides: Overrides = None,
+    heldout: Heldout = 0.1,
+    grpo: Annotated[float, typer.Option(help="The share of the other prompts that is for GRPO; 0 skips it.")] = 0.5,
+    epochs: Epochs = DEFAULT.epochs,
+    batch: Batch = DEFAULT.batch,
+    learning_rate: LearningRate = DEFAULT.learning_rate,
+    json: Json = False,
+) -> None:
+    """Teach judge.model to agree with labels, by SFT and then GRPO, and measure each. The same command resumes."""
+    from streamrl.cli.fitting.verifier import fit_verifier
+
+    stages = _stages(config, [*(overrides or []), f"data.path={rows}"], out)
+    _run(fit_verifier(stages, Recipe(epochs, batch, learning_rate), heldout, grpo), stages, json)
+
+
+@app.command()
+def distill(
+    config: Source,
+    out: Out,
+    overrides: Overrides = None,
+    epochs: Epochs = DEFAULT.epochs,
+    batch: Batch = DEFAULT.batch,
+    learning_rate: LearningRate = DEFAULT.learning_rate,
+    json: Json = False,
+) -> None:
+    """Fine-tune the policy on the tutor model's answers, as a baseline for RL. The same command resumes."""
+    from streamrl.cli.fitting import distilling
+
+    stages = _stages(config, overrides or [], out)
+    _run(distilling.distill(stages, Recipe(epochs, batch, learning_rate)), stages, json)
+
+
+def _stages(source: str, overrides: list[str], out: Path) -> "Stages":
     from streamrl.cli.fitting.stages import Stages
     from streamrl.config_files import load_config
 
-    return Stages(load_config(config, overrides), out.expanduser().resolve())
+    folder = out.expanduser().resolve()
+    # Servers that are started keep their logs there.
+    overrides = [*overrides, f"run.dir={folder}"]
+    return Stages(source, overrides, load_config(source, overrides), folder)
+
+
+def _run(work: Coroutine[Any, Any, "Result"], stages: "Stages", as_json: bool) -> None:
+    from streamrl.cli.fitting.results import report
+    from streamrl.cli.running import until_stopped
+
+    until_stopped(report(work, stages.folder, as_json))

@@ -25,7 +25,7 @@ from streamrl.templating import load_templates
 
 async def fit_rubrics(stages: Stages, recipe: Recipe, heldout_share: float, embedder: str, similarity: float) -> Result:
     config = stages.config
-    writer, seed, template = config.tutor, config.run.seed, load_templates(config.run.templates)["rubric"]
+    writer, seed, template = config.writer, config.run.seed, load_templates(config.run.templates)["rubric"]
     prompts = select_prompts(config.data.path, lambda _: True, None, seed)
     if bare := next((each for each in prompts if not each.rubric), None):
         raise FatalError(
@@ -64,7 +64,7 @@ async def fit_rubrics(stages: Stages, recipe: Recipe, heldout_share: float, embe
         return asdict(figures) | {"f1_on_other_prompts": control.f1, "failed": len(replies) - len(written)}
 
     before = await measure("before", writer.model)
-    model = str(await stages.fine_tune("model", writer.model, list(examples.values()), recipe))
+    model = str(await stages.fine_tune("model", writer.model, examples, recipe))
     return Result(
         {"trained": len(examples), "skipped": len(training) - len(examples), "held_out": len(heldout)},
         {"before": before, "after": await measure("after", model)},

@@ -18,8 +18,9 @@ from streamrl.config import AdvisorConfig, Config
 from streamrl.engines.base import Advisor
 from streamrl.engines.pool import Engines
 from streamrl.fitting.examples import Example
-from streamrl.fitting.folder import Reply, hold_to, kept_replies
+from streamrl.fitting.folder import Reply, hold_to, kept_replies, replies_in
 from streamrl.fitting.recipe import Recipe
+from streamrl.fitting.sft import fine_tune, latest_checkpoint
 from streamrl.modeling.devices import open_device
 from streamrl.seeds import digest
 
@@ -31,6 +32,8 @@ LINES_IN_A_LOG = 10
 
 @dataclass(frozen=True)
 class Stages:
+    source: str
+    overrides: Sequence[str]
     config: Config
     folder: Path
 
@@ -49,17 +52,18 @@ class Stages:
         kind: type[T],
         calls: Mapping[str, Callable[[Advisor], Awaitable[T]]],
     ) -> list[Reply[T]]:
-        shaping = ("thinking", "max_tokens", "temperature", "top_p", "top_k")
-        hold_to(self.folder, {f"{key} for {name}": getattr(settings, key) for key in shaping})
+        file = self.folder / f"{name}.jsonl"
+        shaping = {key: getattr(settings, key) for key in ("thinking", "max_tokens", "temperature", "top_p", "top_k")}
+        hold_to(self.folder, shaping, begun=any(map(replies_in, self.folder.glob("*.jsonl"))))
 
         async def with_advisor(call: Callable[[Advisor], Awaitable[T]]) -> T:
             return await call(await engines.advisor(settings))
 
-        _free_memory()
+        free_memory()
         async with aclosing(Engines()) as engines:
             with _showing(name) as show:
                 return await kept_replies(
-                    self.folder / f"{name}.jsonl",
+                    file,
                     kind,
                     {key: partial(with_advisor, call) for key, call in calls.items()},
                     settings.jobs,
@@ -69,13 +73,11 @@ class Stages:
 
     async def fine_tune(self, name: str, model: str, examples: Sequence[Example], recipe: Recipe) -> Path:
         train, out = self.config.train, self.folder / name
-        hold_to(
-            self.folder, asdict(recipe) | {"train.lora_rank": train.lora_rank, "train.lora_alpha": train.lora_alpha}
-        )
+        shaping = {f"--{key.replace('_', '-')}": value for key, value in asdict(recipe).items()}
+        shaping |= {"the model": model, "train.lora_rank": train.lora_rank, "train.lora_alpha": train.lora_alpha}
+        hold_to(self.folder, shaping, begun=out.exists() or bool(latest_checkpoint(out)))
         if not out.exists():
-            from streamrl.fitting.sft import fine_tune
-
-            _free_memory()
+            free_memory()
             device = open_device(self.device)
             say(f"Fine-tuning {model} on {len(examples):,} rows, of {sum(map(len, examples)):,} tokens")
             with _showing("fine-tuning") as show:
@@ -108,7 +110,7 @@ def _showing(stage: str) -> Iterator[Callable[[int, int, str], None]]:
         yield show
 
 
-def _free_memory() -> None:
+def free_memory() -> None:
     """The last stage's model must leave the GPU before the next one loads."""
     gc.collect()
     torch.cuda.empty_cache()

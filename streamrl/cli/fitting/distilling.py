@@ -1,0 +1,66 @@
+"""`streamrl distill`."""
+
+from functools import partial
+
+from msgspec.structs import replace
+
+from streamrl.cli import serving
+from streamrl.cli.fitting.results import Result
+from streamrl.cli.fitting.stages import Stages, content_digest
+from streamrl.config import MODEL_ROLES, Config
+from streamrl.data.configured import heldout_prompts, training_prompts
+from streamrl.engines.base import Advisor, ask
+from streamrl.errors import BadReplyError, FatalError
+from streamrl.fitting.examples import encode_rows
+from streamrl.fitting.folder import hold_to, replies_in
+from streamrl.fitting.recipe import Recipe
+from streamrl.prompts import Prompt
+from streamrl.seeds import derive_seed
+
+
+async def distill(stages: Stages, recipe: Recipe) -> Result:
+    config, tutor, kept = stages.config, stages.config.tutor, stages.folder / "answers.jsonl"
+    prompts = list(training_prompts(config, heldout_prompts(config)))
+    shaping = {"tutor.model": tutor.model, "run.seed": config.run.seed, "the data": content_digest(prompts)}
+    hold_to(stages.folder, shaping, begun=replies_in(kept) > 0)
+
+    async def answer(prompt: Prompt, advisor: Advisor) -> str:
+        return await ask(advisor, tutor, prompt.messages, None, _not_empty, derive_seed(config.run.seed, prompt.id))
+
+    asking = partial(stages.ask_all, kept.stem, tutor, str, {each.id: partial(answer, each) for each in prompts})
+    if replies_in(kept) == len(prompts):
+        replies = await asking()
+    else:
+        served = _tutor_alone(config)
+        await serving.check_servers(served)
+        replies = await serving.with_servers(served, stages.source, stages.overrides, asking())
+
+    answered = {
+        each.id: (each.messages, reply.value) for each, reply in zip(prompts, replies, strict=True) if reply.value
+    }
+    if not answered:
+        kept.unlink()
+        raise FatalError(f"the tutor answered no prompt: {replies[0].failure}")
+    examples = encode_rows(config.policy.model, answered, lambda exchange: exchange)
+    model = await stages.fine_tune("model", config.policy.model, examples, recipe)
+    return Result(
+        {
+            "trained": len(examples),
+            "skipped": len(answered) - len(examples),
+            "unanswered": len(prompts) - len(answered),
+        },
+        {},
+        {"policy.model": str(model), "policy.thinking": False},
+    )
+
+
+def _not_empty(answer: str) -> str:
+    if not answer:
+        raise BadReplyError("the answer is empty")
+    return answer
+
+
+def _tutor_alone(config: Config) -> Config:
+    """So that only the tutor's servers are checked and started."""
+    others = set(MODEL_ROLES) - {"tutor"}
+    return replace(config, **{role: replace(getattr(config, role), engine="local", urls=()) for role in others})

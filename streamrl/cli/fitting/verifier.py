@@ -1,0 +1,114 @@
+"""`streamrl fit verifier`."""
+
+import shutil
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+
+import msgspec
+
+from streamrl.cli import running
+from streamrl.cli.exporting import export_model
+from streamrl.cli.fitting.results import Result
+from streamrl.cli.fitting.stages import Stages, content_digest, free_memory
+from streamrl.config import MODEL_ROLES
+from streamrl.config_files import fixed_settings
+from streamrl.data.forms import to_row
+from streamrl.engines.base import Advisor
+from streamrl.errors import BadReplyError
+from streamrl.fitting.examples import encode_rows
+from streamrl.fitting.figures import verdict_figures
+from streamrl.fitting.folder import hold_to
+from streamrl.fitting.labels import Labelled, read_labelled
+from streamrl.fitting.recipe import Recipe
+from streamrl.fitting.splitting import set_aside
+from streamrl.prompts import Conversation, Prompt
+from streamrl.rubrics import Verdict
+from streamrl.seeds import derive_seed
+from streamrl.templating import load_templates
+from streamrl.tokenizer import load_tokenizer
+from streamrl.verifier import verifier_reply, verify
+
+
+async def fit_verifier(stages: Stages, recipe: Recipe, heldout_share: float, grpo_share: float) -> Result:
+    config = stages.config
+    judge, seed, template = config.judge, config.run.seed, load_templates(config.run.templates)["judge_verifier"]
+    rows = read_labelled(config.data.path)
+    training, heldout = set_aside(rows, heldout_share, seed, "heldout")
+    # On rows that it was tuned on, a verifier agrees every time, which leaves GRPO nothing to learn from.
+    for_sft, for_grpo = set_aside(training, grpo_share, seed, "grpo") if grpo_share else (training, [])
+
+    def exchange(row: Labelled) -> tuple[Conversation, str]:
+        if any(len(label.reason) > judge.reason_chars for label in row.labels):
+            raise ValueError(f"a reason is longer than judge.reason_chars = {judge.reason_chars}")
+        return row.request(template), verifier_reply([(label.reason, label.met) for label in row.labels])
+
+    examples = encode_rows(judge.model, {row.id: row for row in for_sft}, exchange)
+    hold_to(
+        stages.folder,
+        {"judge.model": judge.model, "run.seed": seed, "--heldout": heldout_share, "--grpo": grpo_share}
+        | {"judge.reason_chars": judge.reason_chars, "the template": content_digest(template.source)}
+        | {"the data": content_digest(rows)},
+    )
+
+    async def measure(stage: str, model: str) -> dict[str, float | None]:
+        settings = stages.in_process(judge, model)
+
+        async def check(row: Labelled, advisor: Advisor) -> list[Verdict]:
+            own_seed = derive_seed(seed, row.id)
+            verdicts = await verify(advisor, settings, template, row.messages, row.response, row.criteria, own_seed)
+            if failure := verdicts[0].failure:
+                raise BadReplyError(failure)
+            return verdicts
+
+        replies = await stages.ask_all(stage, settings, list[Verdict], {row.id: partial(check, row) for row in heldout})
+        pairs = [
+            (bool(verdict.score), label.met)
+            for row, reply in zip(heldout, replies, strict=True)
+            if reply.value
+            for verdict, label in zip(reply.value, row.labels, strict=True)
+        ]
+        return verdict_figures(pairs) | {"failed": sum(not reply.value for reply in replies)}
+
+    labels = [label.met for row in heldout for label in row.labels]
+    commonest = 2 * sum(labels) >= len(labels)
+    figures = {"majority": verdict_figures([(commonest, met) for met in labels]) | {"failed": 0}}
+    figures["before"] = await measure("before", judge.model)
+    model = await stages.fine_tune("sft" if for_grpo else "model", judge.model, examples, recipe)
+    figures["after SFT"] = await measure("after-sft", str(model))
+    if for_grpo:
+        model = await _reinforce(stages, model, [row.agreement_prompt(template) for row in for_grpo])
+        figures["after GRPO"] = await measure("after-grpo", str(model))
+    return Result(
+        {"for_sft": len(examples), "skipped": len(for_sft) - len(examples)}
+        | {"for_grpo": len(for_grpo), "held_out": len(heldout)},
+        figures,
+        {"judge.model": str(model), "judge.kind": "verifier", "judge.thinking": False},
+    )
+
+
+async def _reinforce(stages: Stages, start: Path, prompts: Sequence[Prompt]) -> Path:
+    """An ordinary run, in which the verifier is the policy and code checks its verdicts."""
+    config, folder = stages.config, stages.folder
+    data, run, draft, out = folder / "grpo.jsonl", folder / "grpo", folder / "model.new", folder / "model"
+    if not out.exists():
+        data.write_bytes(msgspec.json.Encoder().encode_lines(map(to_row, prompts)))
+        requests = load_tokenizer(str(start)).encode_chats([each.messages for each in prompts], think=False)
+        settings = {"run.dir": run, "data.path": data, "data.heldout": "", "data.limit": ""}
+        settings |= {"data.max_prompt_tokens": max(map(len, requests)), "sampling.max_tokens": config.judge.max_tokens}
+        settings |= {"policy.model": start, "policy.thinking": "false", "tutor.trigger": "none"}
+        settings |= {"judge.guards": "false", "judge.reward": "fractional"}
+        # No other model is ever asked, so none may start a server.
+        for role in set(MODEL_ROLES) - {"policy"}:
+            settings |= {f"{role}.model": start, f"{role}.engine": "local", f"{role}.urls": "", f"{role}.device": "cpu"}
+        free_memory()
+        command = running.up if "," in config.train.device else running.train
+        await command(stages.source, [*stages.overrides, *(f"{key}={value}" for key, value in settings.items())])
+    shaping = {key: value for key, value in fixed_settings(config).items() if key.startswith(("train.", "sampling."))}
+    shaping |= {"train.epochs": config.train.epochs, "train.max_steps": config.train.max_steps}
+    hold_to(folder, {f"{key} for GRPO": value for key, value in shaping.items()}, begun=out.exists())
+    if not out.exists():
+        shutil.rmtree(draft, ignore_errors=True)
+        export_model(run, draft, None)
+        draft.rename(out)
+    return out
