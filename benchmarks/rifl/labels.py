@@ -12,7 +12,6 @@ from pathlib import Path
 import msgspec
 
 from benchmarks.workload import MODEL
-from streamrl.checks import Check
 from streamrl.config import ModelConfig
 from streamrl.engines.base import Sampling
 from streamrl.engines.local.engine import LocalEngine
@@ -41,38 +40,38 @@ def conversation(topic, request, multi_turn):
 
 
 def words_of(text):
-    return re.findall(r"[a-z]{4,}", text)
+    return re.findall(r"\w+", text)
 
 
-def questions(response, elsewhere, randomness):
+def long_words(text):
+    return [word for word in words_of(text) if len(word) > 3 and word.islower()]
+
+
+def labels_for(response, elsewhere, randomness):
     """Four kinds. A word comes from this response or from another, at even odds, so it gives no label away."""
-    word, banned = (randomness.choice(words_of(randomness.choice([response, elsewhere]))) for _ in range(2))
-    last, ending = response.split()[-1], randomness.choice([response, elsewhere]).split()[-1]
-    comma = re.search(r"\S*,", response)
-    return [
-        (NO_COMMA, Check("punctuation:no_comma"), "It has no comma.", comma and f"It has '{comma[0]}'."),
-        (
-            f"Does it use '{word}'?",
-            Check("keywords:existence", {"keywords": [word]}),
-            f"'{word}' is there.",
-            f"'{word}' is absent.",
-        ),
-        (
-            f"Does it avoid '{banned}'?",
-            Check("keywords:forbidden_words", {"forbidden_words": [banned]}),
-            f"'{banned}' is absent.",
-            f"'{banned}' is there.",
-        ),
-        (
-            f"Does it end with '{ending}'?",
-            Check("startend:end_checker", {"end_phrase": ending}),
-            f"It ends with '{last}'",
-            f"It ends with '{last}'",
-        ),
-    ]
+    comma, last = re.search(r"\w*,", response), words_of(response)[-1]
+    yield NO_COMMA, f"It has one at {comma[0]}" if comma else "It has none.", not comma
+    for verb in ("use", "avoid"):
+        word = randomness.choice(long_words(randomness.choice([response, elsewhere])))
+        there = word in words_of(response.lower())
+        reason = f"The word {word} is {'there' if there else 'absent'}."
+        yield f"Does it {verb} the word {word}?", reason, there == (verb == "use")
+    ending = words_of(randomness.choice([response, elsewhere]))[-1]
+    yield f"Is its last word {ending}?", f"Its last word is {last}.", ending == last
 
 
-async def labelled_rows(randomness):
+def labelled_rows(answered):
+    randomness = random.Random(1)
+    answered = [(messages, response) for messages, response in answered if long_words(response)]
+    for messages, response in answered:
+        labels = list(labels_for(response, randomness.choice(answered)[1], randomness))
+        chosen = randomness.sample(labels, randomness.choice([2, 3, 4]))
+        labels = [{"criterion": criterion, "reason": reason, "met": met} for criterion, reason, met in chosen]
+        yield {"prompt": messages, "response": response, "labels": labels}
+
+
+async def answer_prompts():
+    randomness = random.Random(0)
     engine, tokenizer = await LocalEngine.open(ModelConfig(model=MODEL, cache_tokens=8192)), load_tokenizer(MODEL)
     prompts = [
         conversation(topic, request, randomness.random() < MULTI_TURN_SHARE) for topic in TOPICS for request in REQUESTS
@@ -82,23 +81,13 @@ async def labelled_rows(randomness):
     )
     # The first sentence, or as much of it as there is.
     texts = [re.split(r"(?<=[.!?])\s|\n", tokenizer.decode(each.token_ids).strip())[0] for (each,) in groups]
-    answered = [(messages, text) for messages, text in zip(prompts, texts, strict=True) if words_of(text)]
-    rows = []
-    for messages, response in answered:
-        labels = []
-        for criterion, check, if_met, if_not in randomness.sample(
-            questions(response, randomness.choice(answered)[1], randomness), randomness.choice([2, 3, 4])
-        ):
-            met = check.rule().passes(response)
-            labels.append({"criterion": criterion, "reason": if_met if met else if_not, "met": met})
-        rows.append({"prompt": messages, "response": response, "labels": labels})
-    return rows
+    return list(zip(prompts, texts, strict=True))
 
 
 def run_rows():
     """No criterion has a check, so every score is the verifier's."""
     for topic in RUN_TOPICS:
-        rubric = [{"criterion": text, "weight": 100} for text in (NO_COMMA, f"Does it use '{topic}'?")]
+        rubric = [{"criterion": text, "weight": 100} for text in (NO_COMMA, f"Does it use the word {topic}?")]
         yield {"prompt": conversation(topic, "Give a short tip on {}. No commas.", True), "rubric": rubric}
 
 
@@ -107,7 +96,7 @@ def main():
     parser.add_argument("folder", type=Path, help="gets labels.jsonl and multi_turn.jsonl")
     folder = parser.parse_args().folder
     folder.mkdir(parents=True, exist_ok=True)
-    for name, rows in {"labels": asyncio.run(labelled_rows(random.Random(0))), "multi_turn": run_rows()}.items():
+    for name, rows in {"labels": labelled_rows(asyncio.run(answer_prompts())), "multi_turn": run_rows()}.items():
         (folder / f"{name}.jsonl").write_bytes(msgspec.json.Encoder().encode_lines(rows))
 
 

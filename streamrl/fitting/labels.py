@@ -77,8 +77,10 @@ def _parse(raw: Row) -> tuple[Conversation, str, tuple[Label, ...]]:
     if not isinstance(labels, list) or not labels:
         raise ValueError(f"labels must be a list that is not empty; {LABEL_FORM}")
     parsed = to_prompt(row).messages, strip_thinking(response), tuple(map(_label, labels, range(1, len(labels) + 1)))
-    # A lone surrogate would fail later, with no row to name.
-    msgspec.json.encode(parsed)
+    try:
+        msgspec.json.encode(parsed)
+    except UnicodeEncodeError:
+        raise ValueError("the text has a lone surrogate, which is half of a character") from None
     return parsed
 
 
