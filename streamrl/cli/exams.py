@@ -14,9 +14,8 @@ from streamrl.evaluation.benchmarks import BENCHMARKS, find_benchmark, heldout
 from streamrl.evaluation.responses import read_responses
 from streamrl.evaluation.results import file_name
 from streamrl.evaluation.runner import Attempt, Exam, require_distinct, select
-from streamrl.plan import NO_END
 from streamrl.run_folder import RunFolder, kept_versions
-from streamrl.store import history, runs, training
+from streamrl.store import exports, runs, training
 from streamrl.templating import BUILT_IN, PromptTemplate, load_templates, read_template
 
 # The rest of the paper's protocol is the config's defaults. Its judge is a reasoning model, which needs room.
@@ -145,7 +144,8 @@ def _cases(subject: Subject, request: Request, benchmark: Benchmark[Any]) -> lis
 def heldout_cases(run: RunFolder) -> list[Case]:
     """Those that have a rubric by now."""
     with open_store(run).transaction() as tx:
-        return list(heldout.cases_of(prompt for prompt in history.as_of(tx, "heldout", NO_END) if prompt.rubric))
+        prompts = [each.prompt for each in exports.adapted_prompts(tx, "heldout", None)]
+    return list(heldout.cases_of(prompt for prompt in prompts if prompt.rubric))
 
 
 def _templates(folder: str, benchmark: Benchmark[Any], config: Config) -> dict[str, PromptTemplate]:
