@@ -42,18 +42,6 @@ def first_epochs(tx: Transaction) -> dict[str, int]:
     return tx.pairs(tx.select(prompts, "prompt_id", "first_epoch", split="train").order_by(prompts.c.position))
 
 
-def as_of(tx: Transaction, split: Split, step: int) -> list[Prompt]:
-    """Each prompt as the given step left it."""
-    tx.take_long()
-    seeds = tx.pairs(tx.select(prompts, "prompt_id", "messages", split=split).order_by(prompts.c.position))
-    found = {name: {"id": name, "messages": messages, "rubric": None} for name, messages in seeds.items()}
-    query = tx.select(prompt_revisions, "prompt_id", "messages", "rubric").where(prompt_revisions.c.step <= step)
-    for row in tx.rows(query.order_by(prompt_revisions.c.revision)):
-        if row["prompt_id"] in found:
-            found[row["prompt_id"]] |= row
-    return msgspec.convert(list(found.values()), list[Prompt])
-
-
 def seed_messages(tx: Transaction, prompt_id: str) -> Conversation:
     messages: Conversation = msgspec.convert(
         tx.value(tx.select(prompts, "messages", prompt_id=prompt_id)), Conversation

@@ -136,7 +136,6 @@ jobs = _run_table(
     Column("epoch", Integer),
     Column("round", Integer),
     Column("revision", Integer),
-    _required("min_version", Integer),
     Column("route", Text),
     _required("stage", Text),
     Column("attempts", Integer, nullable=False, default=0),

@@ -159,7 +159,7 @@ class TutorConfig(AdvisorConfig, frozen=True):
     evolutions: Annotated[int, Meta(ge=1, le=20), doc("Operators that one `evolve` edit chains.", fixed=True)] = 1
     retire_after: Annotated[
         int, Meta(ge=0, le=100), doc("Retire a constraint unmet on this many visits running; 0 is never.", fixed=True)
-    ] = 3
+    ] = 2
     every: Annotated[Positive | None, doc("Steps in a round. Default: an epoch's.", fixed=True)] = None
     start: Annotated[Positive, doc("The first step of the first round.", fixed=True)] = 1
     rounds: Annotated[Positive | None, doc("Stop after this many rounds.", fixed=True)] = None

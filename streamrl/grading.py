@@ -16,6 +16,7 @@ from streamrl.templating import PromptTemplate
 class Grader:
     def __init__(self, config: JudgeConfig, templates: Mapping[str, PromptTemplate], engines: Engines) -> None:
         self._config, self._templates, self._engines = config, templates, engines
+        self._own_reward = load_function(config.reward) if is_function(config.reward) else None
 
     async def grade(
         self, messages: Conversation, rubric: Rubric, answers: Sequence[str], seed: int, truncated: Sequence[bool] = ()
@@ -25,7 +26,7 @@ class Grader:
         if config.guards:
             rubric += (Criterion(NO_ARTEFACTS, heaviest),)
         judge = None
-        # A rubric of nothing but checks never loads the model.
+        # Without guards, a rubric of nothing but checks never loads the model.
         if any(answers) and any(criterion.check is None for criterion in rubric):
             judge = make_judge(await self._engines.advisor(config), config, self._templates)
         verdicts = await grade(judge, messages, rubric, answers, seed)
@@ -41,12 +42,12 @@ class Grader:
         self, messages: Conversation, rubric: Rubric, answer: str, verdicts: list[Verdict]
     ) -> float | None:
         name = self._config.reward
-        if not is_function(name):
+        if not self._own_reward:
             return reward(rubric, verdicts, name)
         if (weighted := reward(rubric, verdicts)) is None or not answer:
             return weighted
         scores = {each.criterion: verdict.score for each, verdict in zip(rubric, verdicts, strict=True) if each.weight}
-        value = float(await asyncio.to_thread(load_function(name), messages, answer, scores))
+        value = float(await asyncio.to_thread(self._own_reward, messages, answer, scores))
         if not 0 <= value <= 100:
             raise ValueError(f"{name} returned {value}, and a reward is from 0 to 100")
         return value

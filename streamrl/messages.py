@@ -66,7 +66,6 @@ class Job(msgspec.Struct, frozen=True):
     epoch: int | None = None
     round: int | None = None
     revision: int | None = None
-    min_version: int = 0
     route: Route | None = None
 
     @property

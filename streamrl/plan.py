@@ -103,15 +103,13 @@ class Plan:
                 if revision is None:
                     first = Job(Purpose.RUBRIC, prompt_id, step, epoch)
                 elif round_:
-                    first = Job(
-                        Purpose.EXAMINE, prompt_id, step, epoch, round_, revision, version, examination_route(tutor)
-                    )
+                    first = Job(Purpose.EXAMINE, prompt_id, step, epoch, round_, revision, examination_route(tutor))
                 else:
                     first = None
                 if first and first.key not in stages:
                     yield first
                 elif (not first or stages[first.key] in SETTLED) and oldest <= version and may_train:
-                    yield Job(Purpose.TRAIN, prompt_id, step, epoch, None, revision, max(oldest, 0))
+                    yield Job(Purpose.TRAIN, prompt_id, step, epoch, revision=revision)
 
     def _round(self, step: int) -> tuple[int, range]:
         """The number of the step's round, and that round's steps."""
@@ -153,6 +151,6 @@ def evaluation_jobs(
         revision = revisions.get(prompt_id)
         rubric = Job(Purpose.RUBRIC, prompt_id, version)
         needs_rubric = revision is None and stages.get(rubric.key) not in SETTLED
-        job = rubric if needs_rubric else Job(Purpose.EVALUATE, prompt_id, version, None, None, revision, version)
+        job = rubric if needs_rubric else Job(Purpose.EVALUATE, prompt_id, version, revision=revision)
         if job.key not in stages:
             yield job

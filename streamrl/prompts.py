@@ -66,7 +66,8 @@ class Revision(msgspec.Struct, frozen=True):
 
     def retire(self, constraint: Constraint, reason: str) -> "Revision":
         kept = tuple(each for each in self.constraints if each != constraint)
-        return replace(self._next("retire", kept), constraint=constraint.text or None, reason=reason)
+        text = constraint.text or "\n".join(each.criterion for each in self.criteria_of(constraint))
+        return replace(self._next("retire", kept), constraint=text, reason=reason)
 
     def rewrite(self, request: str, rubric: Iterable[Criterion] = ()) -> "Revision":
         """Replace the last user turn and the rubric. Without a rubric, one is written for it."""

@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from streamrl.config import TutorConfig
+from streamrl.config import WriterConfig
 from streamrl.engines.base import Advisor, JsonSchema, ask
 from streamrl.errors import BadReplyError
 from streamrl.prompts import Conversation, as_text
@@ -82,7 +82,7 @@ def rubric_reply(rubric: Rubric, most: int) -> str:
 
 
 async def write_rubric(
-    advisor: Advisor, config: TutorConfig, template: PromptTemplate, messages: Conversation, seed: int
+    advisor: Advisor, config: WriterConfig, template: PromptTemplate, messages: Conversation, seed: int
 ) -> Rubric:
     def parse(reply: str) -> Rubric:
         try:

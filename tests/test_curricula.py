@@ -47,7 +47,7 @@ async def test_free_pairs_are_answers_that_were_trained_on(configure, store_url)
 
 async def test_an_impossible_constraint_is_retired_by_a_new_revision(configure, tmp_path, store_url):
     write_rows(tmp_path / "prompts.jsonl", prompt_rows(1))
-    settings = {"tutor__edit": "append_checked", "tutor__retire_after": 2, "train__max_lag": 0, "tutor__lead": 0}
+    settings = {"tutor__edit": "append_checked", "train__max_lag": 0, "tutor__lead": 0}
     run = await run_to_end(configure(train__epochs=3, store__url=store_url, **settings))
     rows = query(run, "SELECT edit, constraint_text, prompt_text, reason FROM prompt_lineage ORDER BY revision")
     assert [row[0] for row in rows] == ["seed", "append_checked", "append_checked", "retire"]

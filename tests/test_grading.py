@@ -72,3 +72,9 @@ async def test_a_users_reward_must_be_on_the_scale(value):
     own = grader(ScriptedAdvisor(), guards=False, reward=name_function("judge.reward", lambda *_: value))
     with pytest.raises(ValueError, match="from 0 to 100"):
         await own.grade(PROMPT, NO_COMMA, ["Hi"], 0)
+
+
+async def test_two_functions_of_one_name_stay_apart():
+    low = grader(ScriptedAdvisor(), guards=False, reward=name_function("judge.reward", lambda *_: 10))
+    high = grader(ScriptedAdvisor(), guards=False, reward=name_function("judge.reward", lambda *_: 90))
+    assert [(await each.grade(PROMPT, NO_COMMA, ["Hi"], 0)).rewards for each in (low, high)] == [[10], [90]]

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from streamrl.checks import Check
 from streamrl.config import TutorConfig
 from streamrl.errors import BadReplyError
+from streamrl.plugins import name_function
 from streamrl.prompts import Revision, Turn
 from streamrl.rubrics import Criterion
 from streamrl.templating import load_templates
@@ -218,3 +219,23 @@ def test_only_real_misses_retire_a_constraint(visits, retired):
 async def test_a_retired_constraint_does_not_come_back(tutor):
     examination = await tutor(yes("Also, rhyme!")).examine(Case(SEED, "ab", retired=["Also, rhyme."]))
     assert examination.outcome is Outcome.REFUSED
+
+
+async def test_a_retired_criterion_does_not_come_back(tutor):
+    grown = (await tutor(plausible_reply, tutor__edit="rubric").examine(Case(SEED, "ab"))).revision
+    retired = grown.retire(grown.constraints[0], "why")
+    again = await tutor(plausible_reply, tutor__edit="rubric").examine(
+        Case(retired, "ab", retired=[retired.constraint])
+    )
+    assert (again.outcome, again.reason) == (Outcome.REFUSED, "this constraint was retired")
+
+
+async def test_a_trigger_is_never_asked_without_answers(examine):
+    trigger = name_function("tutor.trigger", lambda case: all(case.rewards))
+    assert (await examine(plausible_reply, pair=(), tutor__trigger=trigger)).outcome is Outcome.DECLINED
+
+
+async def test_a_first_evolution_that_fails_does_not_end_the_chain(examine):
+    replies = iter(["?", "?", "?", decided(prompt="Two."), RUBRIC])
+    settings = {"tutor__trigger": "always", "tutor__edit": "evolve", "tutor__evolutions": 2}
+    assert (await examine(lambda _: next(replies), **settings)).revision.messages[-1].content == "Two."

@@ -1,4 +1,4 @@
-"""Run a study, and print its table. Finished runs are kept in FOLDER, and are not run again."""
+"""Run a study, and print its table. FOLDER keeps finished runs, so use a new one after a change."""
 
 import argparse
 import asyncio
@@ -7,7 +7,7 @@ from functools import partial
 from itertools import product
 from pathlib import Path
 
-from benchmarks.curricula.arms import ARMS, heldout_score, run_arm
+from benchmarks.curricula.arms import ARMS, after_mastery, heldout_score, run_arm
 from benchmarks.curricula.pretraining import pretrain
 from benchmarks.curricula.summary import plot, table
 from benchmarks.curricula.tasks import TASKS
@@ -35,7 +35,8 @@ def main():
     start, results = kept(folder / "start.json", partial(heldout_score, task, model)), {arm: [] for arm in arms}
     for seed, arm in product(range(seeds), arms):
         run = folder / f"{arm.replace(', ', '-').replace(' ', '-')}-{seed}"
-        results[arm].append(kept(run.with_suffix(".json"), partial(run_arm, task, model, arm, seed, run)))
+        result = kept(run.with_suffix(".json"), partial(run_arm, task, model, arm, seed, run))
+        results[arm].append(result | {"after_mastery": after_mastery(run)})
     print(table(start, results))
     plot(task, start, results).savefig(folder / f"study-{options.study}.svg", metadata={"Date": None})
 

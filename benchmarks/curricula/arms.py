@@ -42,20 +42,17 @@ ARMS = {
     "pairwise, reset": (PAIRWISE, 2),
     "pairwise, lag 0": (PAIRWISE | {"train.max_lag": 0}, 2),
     "pairwise, free pairs": (PAIRWISE | {"tutor.evidence": "trained"}, 0),
+    # A control: fixed prompts that are as hard as the held-out ones from the start.
+    "none, hard seeds": ({"tutor.trigger": "none"}, 0),
 }
-
-# Each constraint, with the group before it and the first that was trained on it.
-AROUND_CONSTRAINTS = """
-    SELECT before.reward_std, after.reward_std FROM trained_groups before JOIN trained_groups after
-    ON after.prompt_id = before.prompt_id AND after.epoch = before.epoch + 1 AND after.revision > before.revision
-"""
 
 
 async def run_arm(task, model, arm, seed, folder):
     own, examined = ARMS[arm]
     a_step = task.settings["train.batch_prompts"] * (task.settings["sampling.group_size"] + examined)
     steps = task.budget // a_step
-    rows = [{"id": n, "prompt": each.messages, "rubric": each.rubric} for n, each in enumerate(task.seeds())]
+    seeds = task.seeds(task.heldout_constraints if "hard" in arm else 1)
+    rows = [{"id": n, "prompt": each.messages, "rubric": each.rubric} for n, each in enumerate(seeds)]
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "prompts.jsonl").write_bytes(msgspec.json.Encoder().encode_lines(rows))
     settings = task.settings | own | {"policy.model": model, "judge.model": model, "judge.guards": False}
@@ -68,7 +65,6 @@ async def run_arm(task, model, arm, seed, folder):
     with closing(sqlite3.connect(folder / "store.db")) as store:
         kept = dict(store.execute("SELECT version, folder FROM versions"))
         [(rollouts,)] = store.execute("SELECT count(*) FROM responses")
-        around = store.execute(AROUND_CONSTRAINTS).fetchall()
     versions = [steps * (point + 1) // task.points for point in range(task.points)]
     scores = [await heldout_score(task, str(folder / "weights" / kept[version])) for version in versions]
     for heavy in ("weights", "checkpoints"):
@@ -77,7 +73,17 @@ async def run_arm(task, model, arm, seed, folder):
         name: [row[name] for row in result.steps] for name in ("reward_mean", "flat_fraction", "constraint_depth")
     }
     lag = fmean(row["lag"] for row in result.steps)
-    return {"scores": scores, "rollouts": rollouts, "lag": lag, "around_constraints": around, **curves}
+    return {"scores": scores, "rollouts": rollouts, "lag": lag, **curves}
+
+
+def after_mastery(folder):
+    """For each group in which every answer was flawless: whether the prompt then changed, and its next group's std."""
+    with closing(sqlite3.connect(folder / "store.db")) as store:
+        return store.execute("""
+            SELECT next.revision > last.revision, next.reward_std FROM trained_groups last
+            JOIN trained_groups next ON next.prompt_id = last.prompt_id AND next.epoch = last.epoch + 1
+            WHERE last.reward_mean = 100
+        """).fetchall()
 
 
 async def heldout_score(task, model):

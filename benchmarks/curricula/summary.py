@@ -42,11 +42,10 @@ def table(start, results):
         note += (
             f", {fmean(run['constraint_depth'][-1] for run in runs):.1f} constraints appended to a prompt by the end"
         )
-        if around := [pair for run in runs for pair in run["around_constraints"]]:
-            for name, stds in zip(("before", "after"), zip(*around, strict=True), strict=True):
-                note += (
-                    f"; {name} {len(stds)} of them, std {fmean(stds):.1f} and {fmean(s == 0 for s in stds):.0%} flat"
-                )
+        for changed, name in enumerate(("left alone", "given a constraint")):
+            if stds := [std for run in runs for edited, std in run["after_mastery"] if edited == changed]:
+                note += f"; {len(stds)} mastered and {name}: next std {fmean(stds):.1f}"
+                note += f", {stds.count(0) / len(stds):.0%} flat"
         notes.append(note)
     return "\n".join(lines + notes)
 

@@ -43,9 +43,12 @@ class Task:
             revision = revision.append(new.criterion, [new])
         return revision
 
-    def seeds(self):
-        draw = random.Random("seeds")
-        return [self.prompt(opening, 1, draw) for opening in self.openings]
+    def seeds(self, constraints=1):
+        draw, distinct = random.Random("seeds"), {}
+        while len(distinct) < len(self.openings):
+            prompt = self.prompt(self.openings[len(distinct)], constraints, draw)
+            distinct[prompt.messages] = prompt
+        return list(distinct.values())
 
     def heldout(self):
         draw = random.Random("held out")

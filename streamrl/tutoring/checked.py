@@ -31,7 +31,10 @@ def append_checked(revision: Revision, seed: int) -> Task:
     choices = [
         object_schema(id={"type": "string", "enum": [name]}, args=object_schema(**_arguments(name))) for name in OFFERED
     ]
-    fields: dict[str, Schema] = {"check": {"anyOf": choices}, "weight": {"type": "integer", "minimum": 10, "maximum": 100}}
+    fields: dict[str, Schema] = {
+        "check": {"anyOf": choices},
+        "weight": {"type": "integer", "minimum": 10, "maximum": 100},
+    }
     menu = "\n".join(f"- {name} ({', '.join(_arguments(name)) or 'no arguments'})" for name in OFFERED)
     return Task(fields, read, {"checks": menu})
 

@@ -14,7 +14,20 @@ from streamrl.rubrics import Rubric
 
 CRITERIA_PER_CONSTRAINT = 2
 # Opening with one of these steers a small model from commenting on the pair to giving an instruction.
-DEMANDS = ("describe", "do not", "end", "explain", "give", "include", "keep", "mention", "start", "use", "write")
+DEMANDS: tuple[str, ...] = (
+    "describe",
+    "do not",
+    "end",
+    "explain",
+    "give",
+    "include",
+    "keep",
+    "mention",
+    "start",
+    "use",
+    "write",
+)
+DEMANDS += ("attribute", "check", "handle", "justify", "state")
 OPERATORS = ("constrain", "deepen", "specify", "reason", "broaden")
 
 Written = dict[str, Any]

@@ -19,9 +19,10 @@ def refusal(case: Case, proposal: Revision, fits: Callable[[Conversation], bool]
     demand = words(added.text).removeprefix("also ")
     if demand and f" {demand} " in f" {words(as_text(case.revision.messages))} ":
         return "the prompt already holds this constraint"
-    if demand and words(added.text) in map(words, case.retired):
-        return "this constraint was retired"
     new, earlier = proposal.criteria_of(added), proposal.rubric[: len(proposal.rubric) - added.criteria]
+    retired = {words(part) for text in case.retired for part in (text, *text.split("\n"))}
+    if retired.intersection(map(words, [added.text] if demand else [each.criterion for each in new])):
+        return "this constraint was retired"
     if not demand and {words(each.criterion) for each in new} & {words(each.criterion) for each in earlier}:
         return "the rubric already holds this criterion"
     checks = [each.check for each in earlier if each.check]

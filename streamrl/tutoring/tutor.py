@@ -3,7 +3,6 @@
 import asyncio
 import random
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -56,6 +55,8 @@ class Tutor:
     async def examine(self, case: Case) -> Examination:
         if retired := rules.retirement(case, self._config.retire_after):
             return Examination(Outcome.RETIRED, reason=retired.reason, proposal=retired)
+        if self._config.trigger not in triggers.WITHOUT_ROLLOUTS and len(case.answers) < 2:
+            return Examination(Outcome.DECLINED, reason="there are no answers to this revision to go by")
         pair: Sequence[str] = ()
         reason = None
         try:
@@ -80,8 +81,6 @@ class Tutor:
         if self._config.trigger == "mismatched":
             answer = partial(ask, await self._engines.advisor(self._config), self._config, case.revision.messages)
             return await all_of(*(answer(None, str, derive_seed(case.seed, side)) for side in "ab"))
-        if len(case.answers) < 2:
-            raise BadReplyError("there is no pair to examine")
         return case.answers if len(case.answers) == 2 else random.Random(case.seed).sample(case.answers, 2)
 
     async def _propose(self, case: Case, pair: Sequence[str]) -> tuple[str | None, Revision | None]:
@@ -89,13 +88,22 @@ class Tutor:
         if is_function(edit):
             reasoning, agreed = await self._ask(case.revision, pair, case.seed) if pair else (None, case.revision)
             return reasoning, agreed and await asyncio.to_thread(self._call_own_edit, case)
-        reasoning, proposal = await self._ask(case.revision, pair, case.seed)
-        for number in range(1, self._config.evolutions if edit == "evolve" else 0):
-            # A link that fails leaves the chain where it was.
-            with suppress(BadReplyError, ContextOverflowError):
-                further = proposal and (await self._ask(proposal, (), derive_seed(case.seed, "link", number)))[1]
-                proposal = further if further and self._fits(further.messages) else proposal
-        return reasoning, proposal and replace(proposal, edit=edit)
+        reasoning, proposal, failure = None, None, None
+        # Only `evolve` has several links. One that fails leaves the chain where it was.
+        for link in range(self._config.evolutions if edit == "evolve" else 1):
+            try:
+                seed = derive_seed(case.seed, link)
+                said, further = await self._ask(proposal or case.revision, () if proposal else pair, seed)
+            except (BadReplyError, ContextOverflowError) as error:
+                failure = error
+                continue
+            if not further:
+                return said, None
+            if not proposal or self._fits(further.messages):
+                reasoning, proposal = reasoning or said, replace(further, edit=edit)
+        if failure and not proposal:
+            raise failure
+        return reasoning, proposal
 
     def _call_own_edit(self, case: Case) -> Revision | None:
         proposal = load_function(self._config.edit)(case)

@@ -224,7 +224,6 @@ def _create_tables() -> None:
         sa.Column("epoch", sa.Integer),
         sa.Column("round", sa.Integer),
         sa.Column("revision", sa.Integer),
-        sa.Column("min_version", sa.Integer, nullable=False),
         sa.Column("route", sa.Text),
         sa.Column("stage", sa.Text, nullable=False),
         sa.Column("attempts", sa.Integer, nullable=False),
