@@ -127,7 +127,10 @@ async def test_trained_weights_are_restored_published_and_recognised(configure, 
 
 
 def test_train_is_killed_and_resumes(config_file, tmp_path):
-    run, settings = tmp_path / "run", LONG | {"run__stall_seconds": 300, "tutor__trigger": "pairwise"}
+    run, settings = (
+        tmp_path / "run",
+        LONG | {"run__stall_seconds": 300, "tutor__trigger": "pairwise", "tutor__rounds": 1},
+    )
     with started("train", config_file, **settings):
         wait_for_step(run, 7)
     assert ask_sqlite(run, "SELECT max(step) < 24 FROM training_steps") == [(1,)]

@@ -89,4 +89,5 @@ def test_fused_layers_give_the_same_and_compile_for_no_new_length(model):
         tree = build_tree([list(range(length)), [0, 1, 7]])
         torch.testing.assert_close(tree_states(fused, tree, tree.paths[0]), tree_states(plain, tree, tree.paths[0]))
         counts.append(len(graphs))
-    assert 0 < counts[0] == counts[-1]
+    # Two graphs before attention and two after it serve every layer, and one is the last norm's.
+    assert counts == [5] * 5

@@ -1,6 +1,8 @@
 """Fusing a model's elementwise work with torch.compile. Attention stays outside, so a tree's shape never matters."""
 
+import inspect
 from collections.abc import Callable
+from types import MethodType
 from typing import Any, TypeVar, cast
 
 import torch
@@ -27,9 +29,17 @@ def fuse_layers(model: PreTrainedModel, backend: Any = "inductor") -> None:
     while modules:
         module = modules.pop()
         if _is_a(module, "RMSNorm", "MLP") or (is_packed(model) and _is_a(getattr(module, "mlp", None), "MLP")):
+            _unwrap_attention(module)
             module.forward = fused(module.forward, backend)
         else:
             modules += module.children()
+
+
+def _unwrap_attention(layer: nn.Module) -> None:
+    """Once compiled, the wrapper for hub kernels keeps its state in a global, for which two GPUs' threads race."""
+    for module in layer.children():
+        if _is_a(module, "Attention"):
+            module.forward = MethodType(inspect.unwrap(type(module).forward), module)
 
 
 def _is_a(module: object, *kinds: str) -> bool:
