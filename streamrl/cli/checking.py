@@ -1,0 +1,160 @@
+"""`streamrl judge check` and `streamrl tutor check`. Neither opens a store, or touches the run's folder."""
+
+import asyncio
+import secrets
+import shutil
+import sys
+import tempfile
+from collections.abc import Awaitable, Callable, Collection, Sequence
+from contextlib import aclosing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from msgspec.structs import replace
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
+
+from streamrl.cli import serving
+from streamrl.cli.terminal import one_line, print_json, say
+from streamrl.config import MODEL_ROLES, Config
+from streamrl.config_files import data_source, load_config
+from streamrl.diagnostics.bench import Bench
+from streamrl.diagnostics.figures import Finding, worst
+from streamrl.diagnostics.judge_check import grade_samples
+from streamrl.diagnostics.judge_report import judge_figures, judge_findings
+from streamrl.diagnostics.samples import Sample, labelled_prompts, own_prompts
+from streamrl.diagnostics.tutor_check import Examined, asks_about_mastery, examine_samples, needs_judge
+from streamrl.diagnostics.tutor_report import tutor_figures, tutor_findings
+from streamrl.engines.pool import Engines
+from streamrl.errors import FatalError
+
+T = TypeVar("T")
+
+# After any other edit, the rubric may have to be written again.
+KEEP_RUBRIC = ("append", "append_checked", "reset", "rubric")
+MARKS = {"ok": ("ok", None), "unclear": ("?", "yellow"), "fail": ("FAIL", "red")}
+
+
+@dataclass(frozen=True)
+class Request:
+    source: str
+    overrides: Sequence[str]
+    labelled: str | None
+    prompts: int
+    as_json: bool
+
+    def settings(self, *more: str) -> list[str]:
+        # The servers that are started read the config too, and insist on a data.path.
+        return [*(["data.path=unread"] if self.labelled else []), *self.overrides, *more]
+
+    def config(self, *more: str) -> Config:
+        return load_config(self.source, self.settings(*more))
+
+
+async def check_judge(request: Request, skip: Collection[str]) -> None:
+    config = request.config()
+    # A server for the logit judge has no room for the reasoning judge's replies.
+    roomy = ["judge.kind=reasoning"] if config.judge.kind == "logit" and "second-judge" not in skip else []
+    bench, groups = await _run(request, {"judge"}, roomy, lambda bench, samples: grade_samples(bench, samples, skip))
+    figures = judge_figures(groups)
+    findings = [bench.sample_finding(len(groups)), *judge_findings(config.judge, groups, figures)]
+    _report(request, "reward", findings, {"figures": figures, "left_out": bench.left_out, "prompts": groups})
+
+
+async def check_tutor(request: Request) -> None:
+    tutor = request.config().tutor
+    if tutor.trigger == "none":
+        raise FatalError("tutor.trigger is none, so the tutor does nothing; pass --set tutor.trigger=pairwise")
+    roles = {"tutor", "judge"} if needs_judge(tutor, bool(request.labelled)) else {"tutor"}
+    if tutor.edit not in KEEP_RUBRIC:
+        roles.add("writer")
+    bench, groups = await _run(request, roles, [], examine_samples)
+    figures = tutor_figures(groups)
+    findings = [bench.sample_finding(len(groups)), *tutor_findings(groups, figures, asks_about_mastery(tutor))]
+    for group in () if request.as_json else groups:
+        _show_edits(group)
+    _report(request, "tutor", findings, {"figures": figures, "left_out": bench.left_out, "prompts": groups})
+
+
+async def _run(
+    request: Request, roles: set[str], for_servers: list[str], work: Callable[[Bench, list[Sample]], Awaitable[T]]
+) -> tuple[Bench, T]:
+    """Read the sample, start the servers that it needs, and do `work`."""
+    config = request.config()
+    if request.labelled:
+        source = data_source(request.labelled, Path.cwd())
+        samples = await asyncio.to_thread(labelled_prompts, source, request.prompts, config.run.seed)
+    else:
+        samples = await asyncio.to_thread(own_prompts, config, request.prompts)
+    if not request.labelled:
+        roles = roles | {"policy"}
+    if not all(sample.rubric for sample in samples):
+        roles = roles | {"writer"}
+
+    async def on_the_bench() -> tuple[Bench, T]:
+        async with aclosing(Engines()) as engines:
+            with _Progress() as progress:
+                bench = Bench(config, engines, progress.show)
+                return bench, await work(bench, samples)
+
+    # Servers keep their logs in run.dir, so they are given another. It stays after a failure, for those logs.
+    scratch = Path(tempfile.gettempdir(), f"streamrl-check-{secrets.token_hex(8)}")
+    changes = [*for_servers, f"run.dir={scratch}"]
+    served = request.config(*changes)
+    idle = {role: replace(getattr(served, role), engine="local") for role in MODEL_ROLES if role not in roles}
+    served = replace(served, **idle)
+    await serving.check_servers(served)
+    result = await serving.with_servers(served, request.source, request.settings(*changes), on_the_bench())
+    shutil.rmtree(scratch, ignore_errors=True)
+    return result
+
+
+class _Progress(Progress):
+    """On stderr, so that the report can be piped. Without a terminal it is a line for each tenth."""
+
+    def __init__(self) -> None:
+        console = Console(stderr=True)
+        columns = *Progress.get_default_columns(), MofNCompleteColumn()
+        super().__init__(*columns, console=console, transient=True, disable=not console.is_terminal)
+        self._bar = self.add_task("")
+
+    def show(self, stage: str, done: int, total: int) -> None:
+        self.update(self._bar, description=stage, completed=done, total=total)
+        if self.disable and done * 10 // total > (done - 1) * 10 // total:
+            print(f"{stage}: {done} of {total} prompts", file=sys.stderr)
+
+
+def _show_edits(group: Examined) -> None:
+    sample = group.sample
+    say(f"{sample.id}: {one_line(sample.messages[-1].content)}", "bold")
+    for trial in group.trials:
+        examination, proposal = trial.examination, trial.examination.proposal
+        occasion = trial.pair.kind if trial.pair else "as in a run"
+        say(
+            f"  {occasion}: {examination.outcome}"
+            + (f" ({one_line(examination.reason)})" if examination.reason else "")
+        )
+        if proposal and proposal.messages != sample.messages:
+            say(f"    + {one_line(proposal.constraint or proposal.messages[-1].content, 500)}", "cyan")
+        for criterion in proposal.rubric if proposal else ():
+            if criterion not in sample.rubric:
+                say(f"      {criterion.weight:3.0f}  {one_line(criterion.criterion, 500)}")
+    say()
+
+
+def _report(request: Request, subject: str, findings: list[Finding], details: dict[str, Any]) -> None:
+    status = worst(findings)
+    names = ", ".join(finding.check for finding in findings if finding.status == status)
+    verdict = {
+        "ok": f"This {subject} passes every check that was made, and looks worth training with.",
+        "unclear": f"Nothing failed, but this {subject} is not proven. Open: {names}.",
+        "fail": f"Do not train with this {subject} yet. It fails on: {names}.",
+    }[status]
+    if request.as_json:
+        print_json({"status": status, "verdict": verdict, "findings": findings, **details})
+        return
+    for finding in findings:
+        mark, style = MARKS[finding.status]
+        say(f"{mark:<6}{finding.check:<16}{one_line(finding.detail, 1000)}", style)
+    say(f"\n{verdict}", "bold")

@@ -1,0 +1,92 @@
+"""Taking each sample through a check, with the run's own engines and templates but no store."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Sequence
+from typing import TypeVar
+
+from msgspec.structs import asdict, replace
+
+from streamrl.concurrency import all_of
+from streamrl.config import AdvisorConfig, Config
+from streamrl.diagnostics.figures import Finding, Rate, failures_finding
+from streamrl.diagnostics.samples import Sample
+from streamrl.engines.base import Question, Sampling
+from streamrl.engines.pool import Engines
+from streamrl.errors import BadReplyError, ContextOverflowError, CutOffError, FatalError
+from streamrl.prompts import as_text
+from streamrl.rubric_writing import write_rubric
+from streamrl.seeds import derive_seed
+from streamrl.templating import load_templates
+
+T = TypeVar("T")
+
+FEWEST_PROMPTS = 20
+MOST_LEFT_OUT = 0.1
+
+
+class Bench:
+    def __init__(self, config: Config, engines: Engines, on_progress: Callable[[str, int, int], None]) -> None:
+        self.config, self.engines = config, engines
+        self.templates = load_templates(config.run.templates)
+        self.left_out: dict[str, str] = {}
+        self._on_progress = on_progress
+
+    def seed(self, purpose: str, sample: Sample, *more: int | str) -> int:
+        return derive_seed(self.config.run.seed, purpose, as_text(sample.messages), *more)
+
+    async def each(
+        self, stage: str, samples: Sequence[Sample], work: Callable[[Sample], Awaitable[T]], at_once: int
+    ) -> list[T]:
+        """The results, in order. A prompt that gets no rubric or no answers is left out, with its reason."""
+        slots, seconds = asyncio.Semaphore(at_once), self.config.run.job_seconds
+        results: dict[str, T] = {}
+        earlier = len(self.left_out)
+
+        async def attempt(sample: Sample) -> None:
+            async with slots:
+                try:
+                    results[sample.id] = await work(sample)
+                except (BadReplyError, ContextOverflowError) as error:
+                    self.left_out[sample.id] = str(error)
+            deadline.reschedule(asyncio.get_running_loop().time() + seconds)
+            self._on_progress(stage, len(results) + len(self.left_out) - earlier, len(samples))
+
+        self._on_progress(stage, 0, len(samples))
+        try:
+            async with asyncio.timeout(seconds) as deadline:
+                await all_of(*map(attempt, samples))
+        except TimeoutError:
+            raise FatalError(
+                f"no prompt was done in {seconds:g} s; look at the servers, or raise run.job_seconds"
+            ) from None
+        if not results:
+            raise FatalError(f"no prompt could be checked: {next(iter(self.left_out.values()))}")
+        return [results[sample.id] for sample in samples if sample.id in results]
+
+    async def complete(self, sample: Sample) -> Sample:
+        """With a rubric and answers, which the writer and the policy supply where they are missing."""
+        if not sample.rubric:
+            writer, template = self.config.writer, self.templates["rubric"]
+            advisor, seed = await self.engines.advisor(writer), self.seed("rubric", sample)
+            sample = replace(sample, rubric=await write_rubric(advisor, writer, template, sample.messages, seed))
+        if not sample.answers:
+            group = await all_of(*(self._answer(sample, number) for number in range(self.config.sampling.group_size)))
+            answers, truncated = zip(*group, strict=True)
+            sample = replace(sample, answers=answers, truncated=truncated)
+        return sample
+
+    async def _answer(self, sample: Sample, number: int) -> tuple[str, bool]:
+        # Asked as a frozen model, so that no server is claimed or given weights.
+        policy, sampling = AdvisorConfig(**asdict(self.config.policy)), Sampling.of(self.config.sampling)
+        question = Question(sample.messages, None, sampling, policy.thinking, self.seed("answer", sample, number))
+        try:
+            return await (await self.engines.advisor(policy)).answer(question), False
+        except CutOffError as error:
+            return error.answer, True
+
+    def sample_finding(self, checked: int) -> Finding:
+        left_out = Rate(len(self.left_out), checked + len(self.left_out))
+        finding = failures_finding("sample", left_out, "were left out", self.left_out.values(), MOST_LEFT_OUT)
+        few = finding.status == "ok" and checked < FEWEST_PROMPTS
+        detail = f"{checked} prompts" + (f", and a verdict needs {FEWEST_PROMPTS}" if few else "")
+        return Finding("sample", "unclear" if few else finding.status, f"{detail}; {finding.detail}")

@@ -1,0 +1,61 @@
+"""Running the checks in this process, on engines that follow a script."""
+
+import json
+import re
+
+import pytest
+
+from streamrl.cli import checking
+from tests.fakes import ScriptedAdvisor, ScriptedEngines
+
+
+def tagged(text, tag):
+    return re.search(rf"<{tag}>\n(.*)\n</{tag}>", text, re.S)[1]
+
+
+class ScoringAdvisor(ScriptedAdvisor):
+    """`score(response, criterion, seed)` for both kinds of judge, and `other(question)` for any other call."""
+
+    def __init__(self, score, other=None):
+        super().__init__(self._reply)
+        self.score, self.other, self.judged = score, other, []
+
+    def _reply(self, question):
+        text = question.messages[0].content
+        if "<criterion>" not in text:
+            return self.other(question)
+        self.judged.append(tagged(text, "response"))
+        return f"Fair.\nScore: {self.score(self.judged[-1], tagged(text, 'criterion'), question.seed)}"
+
+    async def choose(self, conversations, choices):
+        texts = [messages[0].content for messages in conversations]
+        shares = [self.score(tagged(text, "response"), text.rpartition("Criterion: ")[2], 0) / 100 for text in texts]
+        return [[1 - share, *[0] * 8, share] for share in shares]
+
+
+class ClosableEngines(ScriptedEngines):
+    async def aclose(self):
+        pass
+
+
+@pytest.fixture
+def run_check(config_file, monkeypatch, capsys):
+    """Gives the JSON report with its findings by name, or the text. Without an advisor, the engines are real."""
+
+    async def run(subject, advisor=None, *, labelled=None, prompts=32, skip=(), as_json=True, **settings):
+        if advisor:
+            monkeypatch.setattr(checking, "Engines", lambda: ClosableEngines(advisor=advisor))
+        overrides = [f"{key.replace('__', '.')}={value}" for key, value in settings.items()]
+        request = checking.Request(str(config_file), overrides, labelled and str(labelled), prompts, as_json)
+        await (checking.check_judge(request, skip) if subject == "judge" else checking.check_tutor(request))
+        output = capsys.readouterr().out
+        if not as_json:
+            return output
+        report = json.loads(output)
+        return report | {"findings": {each["check"]: each for each in report["findings"]}}
+
+    return run
+
+
+def having(status, report):
+    return {name for name, finding in report["findings"].items() if finding["status"] == status}
