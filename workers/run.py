@@ -3,7 +3,7 @@
 import re
 import secrets
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain
 from operator import attrgetter
 
 from filelock import FileLock
@@ -20,13 +20,12 @@ from streamrl.plan import Plan
 from streamrl.plugins import is_function, load_function
 from streamrl.run_folder import Identity, RunFolder
 from streamrl.seeds import digest
-from streamrl.store import history, jobs, runs, training
+from streamrl.store import history, importing, jobs, runs, training
 from streamrl.store.database import Store, Transaction, open_database, public_url
 from streamrl.templating import PromptTemplate, load_templates, templates_in_use
 from streamrl.tokenizer import load_tokenizer
 
 JOIN_SECONDS = 120
-PROMPTS_AN_INSERT = 2000
 
 Settings = dict[str, object]
 
@@ -140,13 +139,11 @@ def _new_run_id(folder: RunFolder) -> str:
 def _register(store: Store, config: Config, settings: Settings) -> None:
     heldout = heldout_prompts(config)
     prompts = training_prompts(config, heldout)
-    # Any download or sampling is over by the first batch, and so holds no lock on the store.
-    batch = list(islice(prompts, PROMPTS_AN_INSERT))
+    # Any download or sampling is over by the first prompt, and so holds no lock on the store.
+    first = next(prompts)
     with store.transaction(write=True) as tx:
         runs.register(tx, settings)
-        while batch:
-            history.add_prompts(tx, "train", batch)
-            batch = list(islice(prompts, PROMPTS_AN_INSERT))
+        importing.add_training_prompts(tx, chain([first], prompts))
         history.add_prompts(tx, "heldout", [replace(prompt, id=f"heldout/{prompt.id}") for prompt in heldout])
 
 

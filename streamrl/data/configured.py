@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache
+from typing import Any
 
 from streamrl.config import Config
 from streamrl.data.selection import Fits, Rules, import_prompts
@@ -39,14 +40,13 @@ def _fits(config: Config) -> Fits:
     tokenizer, limit = load_tokenizer(config.policy.model), prompt_limit(config)
 
     @lru_cache(maxsize=1024)
-    def frame_tokens(shape: Conversation) -> int:
-        return len(tokenizer.encode_chat(shape, think=config.policy.thinking))
+    def frame_tokens(*roles: Any) -> int:
+        return len(tokenizer.encode_chat(tuple(Turn(role, "x") for role in roles), think=config.policy.thinking))
 
     def fits(messages: Conversation) -> bool:
         text = "".join(turn.content for turn in messages)
         plain = len(text.encode("ascii", "ignore"))
         most = plain + NORMALISED_GROWTH * (len(text.encode()) - plain)
-        frame = frame_tokens(tuple(Turn(turn.role, "x") for turn in messages))
-        return frame + most <= limit or prompt_fits(config, messages)
+        return frame_tokens(*[turn.role for turn in messages]) + most <= limit or prompt_fits(config, messages)
 
     return fits

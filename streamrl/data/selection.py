@@ -139,7 +139,7 @@ def _unseen(prompts: Numbered, heldout: Sequence[Prompt], reject: Reject) -> Num
             yield line, prompt
 
 
-def _request(prompt: Prompt) -> str:
+def _request(prompt: Prompt) -> bytes:
     """What the user asked, whatever its case, spacing and Unicode form, and the other turns."""
     asked = " ".join(turn.content for turn in prompt.messages if turn.role == "user")
-    return " ".join(unicodedata.normalize("NFKC", asked).casefold().split())
+    return unicodedata.normalize("NFKC", asked).casefold().encode().translate(None, b" \t\r\n")
