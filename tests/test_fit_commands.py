@@ -2,14 +2,18 @@
 
 import json
 import re
+import shutil
 from pathlib import Path
 
 import pytest
 import torch
+from transformers import AutoTokenizer
 from typer.testing import CliRunner
 
 from streamrl.cli import terminal
 from streamrl.cli.app import app
+from streamrl.cli.fitting.distilling import distill
+from streamrl.cli.fitting.stages import Stages
 from streamrl.engines.local.engine import LocalEngine
 from streamrl.errors import BadReplyError
 from streamrl.fitting import sft
@@ -20,7 +24,8 @@ from streamrl.prompts import Turn
 from streamrl.tokenizer import load_tokenizer
 from tests import tiny
 from tests.commands import ask_sqlite
-from tests.conftest import prompt_rows, write_rows
+from tests.conftest import on_servers, prompt_rows, write_rows
+from tests.fake_servers import FakeVllm
 from tests.fakes import ScriptedAdvisor
 
 QUICK = ("--epochs=1", "--batch=4", "--learning-rate=1e-3")
@@ -138,6 +143,13 @@ def test_fit_rubrics_measures_both_models_on_unseen_prompts(streamrl, config_fil
     write_rows(rows, prompt_rows(9, rubric))
     with pytest.raises(StoppedError, match="the data was"):
         streamrl(*command)
+    write_rows(rows, prompt_rows(8, rubric))
+    shutil.rmtree(out / "model")
+    with pytest.raises(StoppedError, match="--epochs was 1 and is now 2"):
+        streamrl(*command, "--epochs=2")
+    write_rows(rows, [*prompt_rows(2, rubric), {"prompt": "Bare."}])
+    with pytest.raises(StoppedError, match="line 3: the row has no rubric"):
+        streamrl(*command)
 
 
 def test_fit_verifier_runs_sft_and_then_grpo_through_the_pipeline(streamrl, config_file, model, advisor, trained_on):
@@ -184,3 +196,18 @@ def test_distill_buys_each_answer_once_and_trains_on_those_that_came(streamrl, c
     wanted = {tuple(encode((Turn("user", each),), think=False)): f"On {each}" for each in prompts}
     assert requests_and_replies(model, trained_on) == wanted
     assert Path(result["settings"]["policy.model"], "model.safetensors").exists()
+
+
+async def test_distill_needs_only_the_tutors_server_and_teaches_a_base_model_our_format(
+    configure, start_server, tmp_path
+):
+    base, server = tiny.save_model(tmp_path / "base", template=None), await start_server(FakeVllm)
+    config = configure(policy__model=base, policy__engine="vllm", data__limit=2, **on_servers("tutor", server))
+    (tmp_path / "out").mkdir()
+    result = await distill(Stages("", (), config, tmp_path / "out"), Recipe(epochs=1))
+    assert result.rows == {"trained": 2, "skipped": 0, "unanswered": 0}
+    tokenizer = AutoTokenizer.from_pretrained(result.settings["policy.model"])
+    chat = tokenizer.apply_chat_template(
+        [{"role": "user", "content": "Hi"}], tokenize=False, add_generation_prompt=True
+    )
+    assert chat == "User: Hi\n\nAssistant:"

@@ -33,8 +33,9 @@ class Encoder:
         # A copy for which a control token inside a reply is plain text.
         self._replies = Tokenizer(model_folder(model, weights=False))
         self._replies.backend.encode_special_tokens = True
-        # Of several stop tokens, the right one is that with which the chat template closes a turn.
-        stops = self._requests.stop_ids
+        if not (stops := self._requests.stop_ids):
+            raise FatalError(f"{model} has no stop token to end a reply with; set eos_token_id in its config.json")
+        # Of several, the right one is that with which the chat template closes a turn.
         chat = self._requests.encode_chat((Turn("user", "?"), Turn("assistant", "!"), Turn("user", "?")), think=False)
         self._stop = next((token for token in reversed(chat) if token in stops), min(stops))
 

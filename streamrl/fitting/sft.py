@@ -19,8 +19,10 @@ from streamrl.fitting.examples import Example
 from streamrl.fitting.recipe import Recipe
 from streamrl.hub import model_folder
 from streamrl.modeling.devices import Device
+from streamrl.modeling.forward import is_packed
 from streamrl.modeling.loading import load_model
 from streamrl.modeling.weights import named_weights, write_model
+from streamrl.tokenizer import load_tokenizer
 
 WARMUP_SHARE = 0.05
 CHECKPOINT_SECONDS = 600
@@ -103,8 +105,9 @@ def fine_tune(
     constants.HF_HUB_DISABLE_TELEMETRY = True
     torch.manual_seed(config.run.seed)
     student = load_model(model, device, torch.float32)
-    # The trainer pads its batches, which the token tree's attention does not take.
-    student.set_attn_implementation("sdpa")
+    if is_packed(student):
+        # The trainer pads its batches, which the token tree's attention does not take.
+        student.set_attn_implementation("sdpa")
     trainer = SFTTrainer(
         student,
         arguments,
@@ -125,5 +128,7 @@ def fine_tune(
     draft = work / "model"
     draft.mkdir(exist_ok=True)
     write_model(draft, weights, base)
+    # A base model has none of its own, and must be prompted as it was trained.
+    (draft / "chat_template.jinja").write_text(load_tokenizer(model).chat_template, encoding="utf-8")
     draft.rename(out)
     shutil.rmtree(work)

@@ -12,7 +12,7 @@ from streamrl.data.configured import heldout_prompts, training_prompts
 from streamrl.engines.base import Advisor, ask
 from streamrl.errors import BadReplyError, FatalError
 from streamrl.fitting.examples import encode_rows
-from streamrl.fitting.folder import hold_to, replies_in
+from streamrl.fitting.folder import replies_in
 from streamrl.fitting.recipe import Recipe
 from streamrl.prompts import Prompt
 from streamrl.seeds import derive_seed
@@ -21,8 +21,7 @@ from streamrl.seeds import derive_seed
 async def distill(stages: Stages, recipe: Recipe) -> Result:
     config, tutor, kept = stages.config, stages.config.tutor, stages.folder / "answers.jsonl"
     prompts = list(training_prompts(config, heldout_prompts(config)))
-    shaping = {"tutor.model": tutor.model, "run.seed": config.run.seed, "the data": content_digest(prompts)}
-    hold_to(stages.folder, shaping, begun=replies_in(kept) > 0)
+    stages.hold({"tutor.model": tutor.model, "run.seed": config.run.seed, "the data": content_digest(prompts)})
 
     async def answer(prompt: Prompt, advisor: Advisor) -> str:
         return await ask(advisor, tutor, prompt.messages, None, _not_empty, derive_seed(config.run.seed, prompt.id))

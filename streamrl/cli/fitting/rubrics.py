@@ -7,12 +7,11 @@ from msgspec.structs import asdict
 
 from streamrl.cli.fitting.results import Result
 from streamrl.cli.fitting.stages import Stages, content_digest
-from streamrl.cli.terminal import one_line
-from streamrl.data import select_prompts
+from streamrl.data.rows import place
+from streamrl.data.selection import Rules, import_prompts
 from streamrl.engines.base import Advisor
 from streamrl.errors import FatalError
 from streamrl.fitting.examples import encode_rows
-from streamrl.fitting.folder import hold_to
 from streamrl.fitting.matching import Matcher
 from streamrl.fitting.recipe import Recipe
 from streamrl.fitting.splitting import set_aside
@@ -26,12 +25,12 @@ from streamrl.templating import load_templates
 async def fit_rubrics(stages: Stages, recipe: Recipe, heldout_share: float, embedder: str, similarity: float) -> Result:
     config = stages.config
     writer, seed, template = config.writer, config.run.seed, load_templates(config.run.templates)["rubric"]
-    prompts = select_prompts(config.data.path, lambda _: True, None, seed)
-    if bare := next((each for each in prompts if not each.rubric), None):
-        raise FatalError(
-            f"{config.data.path}: the row {bare.id} has no rubric: {one_line(bare.messages[-1].content, 60)}"
-        )
-    rubrics = {each.id: each.rubric or () for each in prompts}
+    prompts, rubrics = [], {}
+    for line, prompt in import_prompts(config.data.path, Rules(skip_bad_rows=config.data.skip_bad_rows)):
+        if not prompt.rubric:
+            raise FatalError(f"{place(config.data.path, line)}: the row has no rubric; give every row one")
+        prompts.append(prompt)
+        rubrics[prompt.id] = prompt.rubric
     training, heldout = set_aside(prompts, heldout_share, seed, "heldout")
 
     def exchange(prompt: Prompt) -> tuple[Conversation, str]:
@@ -40,8 +39,7 @@ async def fit_rubrics(stages: Stages, recipe: Recipe, heldout_share: float, embe
 
     examples = encode_rows(writer.model, {each.id: each for each in training}, exchange)
     matcher = await asyncio.to_thread(Matcher, embedder, similarity)
-    hold_to(
-        stages.folder,
+    stages.hold(
         {"writer.model": writer.model, "run.seed": seed, "--heldout": heldout_share}
         | {"writer.max_criteria": writer.max_criteria, "the template": content_digest(template.source)}
         | {"the data": content_digest(prompts)},

@@ -42,6 +42,13 @@ class Stages:
         """TRL's trainer takes the first GPU that it sees."""
         return "cpu" if self.config.train.device.startswith("cpu") else "auto"
 
+    def hold(self, settings: Mapping[str, Any]) -> None:
+        """For settings that every stage depends on."""
+        hold_to(self.folder, settings, begun=self.has_replies("*"))
+
+    def has_replies(self, stage: str) -> bool:
+        return any(map(replies_in, self.folder.glob(f"{stage}.jsonl")))
+
     def in_process(self, settings: A, model: str) -> A:
         return replace(settings, model=model, engine="local", urls=(), device=self.device, thinking=False)
 
@@ -52,9 +59,8 @@ class Stages:
         kind: type[T],
         calls: Mapping[str, Callable[[Advisor], Awaitable[T]]],
     ) -> list[Reply[T]]:
-        file = self.folder / f"{name}.jsonl"
         shaping = {key: getattr(settings, key) for key in ("thinking", "max_tokens", "temperature", "top_p", "top_k")}
-        hold_to(self.folder, shaping, begun=any(map(replies_in, self.folder.glob("*.jsonl"))))
+        self.hold(shaping)
 
         async def with_advisor(call: Callable[[Advisor], Awaitable[T]]) -> T:
             return await call(await engines.advisor(settings))
@@ -63,7 +69,7 @@ class Stages:
         async with aclosing(Engines()) as engines:
             with _showing(name) as show:
                 return await kept_replies(
-                    file,
+                    self.folder / f"{name}.jsonl",
                     kind,
                     {key: partial(with_advisor, call) for key, call in calls.items()},
                     settings.jobs,
@@ -75,7 +81,7 @@ class Stages:
         train, out = self.config.train, self.folder / name
         shaping = {f"--{key.replace('_', '-')}": value for key, value in asdict(recipe).items()}
         shaping |= {"the model": model, "train.lora_rank": train.lora_rank, "train.lora_alpha": train.lora_alpha}
-        hold_to(self.folder, shaping, begun=out.exists() or bool(latest_checkpoint(out)))
+        hold_to(self.folder, shaping, begun=out.exists() or bool(latest_checkpoint(out)) or self.has_replies("after*"))
         if not out.exists():
             free_memory()
             device = open_device(self.device)

@@ -44,8 +44,7 @@ async def fit_verifier(stages: Stages, recipe: Recipe, heldout_share: float, grp
         return row.request(template), verifier_reply([(label.reason, label.met) for label in row.labels])
 
     examples = encode_rows(judge.model, {row.id: row for row in for_sft}, exchange)
-    hold_to(
-        stages.folder,
+    stages.hold(
         {"judge.model": judge.model, "run.seed": seed, "--heldout": heldout_share, "--grpo": grpo_share}
         | {"judge.reason_chars": judge.reason_chars, "the template": content_digest(template.source)}
         | {"the data": content_digest(rows)},
@@ -104,9 +103,11 @@ async def _reinforce(stages: Stages, start: Path, prompts: Sequence[Prompt]) -> 
         free_memory()
         command = running.up if "," in config.train.device else running.train
         await command(stages.source, [*stages.overrides, *(f"{key}={value}" for key, value in settings.items())])
+    # Until it has finished, the run itself says which settings may change.
     shaping = {key: value for key, value in fixed_settings(config).items() if key.startswith(("train.", "sampling."))}
     shaping |= {"train.epochs": config.train.epochs, "train.max_steps": config.train.max_steps}
-    hold_to(folder, {f"{key} for GRPO": value for key, value in shaping.items()}, begun=out.exists())
+    finished = out.exists() or stages.has_replies("after-grpo")
+    hold_to(folder, {f"{key} for GRPO": value for key, value in shaping.items()}, begun=finished)
     if not out.exists():
         shutil.rmtree(draft, ignore_errors=True)
         export_model(run, draft, None)
