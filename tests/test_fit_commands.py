@@ -202,7 +202,9 @@ async def test_distill_needs_only_the_tutors_server_and_teaches_a_base_model_our
     configure, start_server, tmp_path
 ):
     base, server = tiny.save_model(tmp_path / "base", template=None), await start_server(FakeVllm)
-    config = configure(policy__model=base, policy__engine="vllm", data__limit=2, **on_servers("tutor", server))
+    config = configure(
+        policy__model=base, policy__engine="vllm", policy__device="cpu", data__limit=2, **on_servers("tutor", server)
+    )
     (tmp_path / "out").mkdir()
     result = await distill(Stages("", (), config, tmp_path / "out"), Recipe(epochs=1))
     assert result.rows == {"trained": 2, "skipped": 0, "unanswered": 0}

@@ -83,7 +83,8 @@ async def kept_replies(
         async def work() -> None:
             for key in waiting:
                 try:
-                    replies[key] = Reply(key, await asyncio.wait_for(calls[key](), seconds))
+                    async with asyncio.timeout(seconds):
+                        replies[key] = Reply(key, await calls[key]())
                 except (BadReplyError, ContextOverflowError) as error:
                     replies[key] = Reply(key, failure=str(error))
                 except TimeoutError:
