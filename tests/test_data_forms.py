@@ -61,6 +61,13 @@ def test_each_form_gives_the_same_prompt_and_id(row):
     assert prompt == to_prompt({"prompt": MESSAGES})
 
 
+def test_an_id_is_blind_to_what_editors_change():
+    texts = ["Caf\xe9:\nnow", "Caf\xe9:\r\nnow", " Caf\xe9:\nnow \n", "Cafe\u0301:\nnow"]
+    prompts = [to_prompt({"prompt": text}) for text in texts]
+    assert [each.messages[0].content for each in prompts] == texts
+    assert len({each.id for each in prompts}) == 1
+
+
 def test_an_id_never_changes():
     assert to_prompt({"prompt": "Hi."}).id == "da540aa13e47d9d6"
 
@@ -158,6 +165,7 @@ def test_text_survives_however_the_file_is_saved(tmp_path_factory, texts, suffix
     [
         ("a.txt", "One, two.\n\n 007 \n", {1: "One, two.", 3: "007"}),
         ("a.csv", '\nprompt\n"a\nb"\n\nnull\n', {3: "a\nb", 6: "null"}),
+        ("a.csv", 'prompt,id\n" a b ",1\nc\xa0,2', {2: "a b", 3: "c"}),
         ("a.csv", "sep=;\nid;prompt\n1;a, b", {3: "a, b"}),
         ("a.json", '[\n{"prompt":\n"a"},\n\n{"prompt": "b"}]', {2: "a", 5: "b"}),
         ("a.json", '{"prompt": "a"}\n{"prompt": "b"}\n', {1: "a", 2: "b"}),

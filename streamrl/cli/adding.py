@@ -7,6 +7,7 @@ from streamrl.cli.reporting import open_store
 from streamrl.cli.terminal import say
 from streamrl.config_files import data_source, from_values
 from streamrl.data.configured import training_rules
+from streamrl.data.forms import default_id
 from streamrl.data.selection import import_prompts
 from streamrl.errors import FatalError
 from streamrl.plan import Plan
@@ -27,7 +28,7 @@ def add_prompts(path: Path, file: str | Path) -> None:
         tx.take_long()
         known = history.first_epochs(tx)
         for prompt in offered:
-            if prompt.id in known and history.seed_messages(tx, prompt.id) != prompt.messages:
+            if prompt.id in known and default_id(history.seed_messages(tx, prompt.id)) != default_id(prompt.messages):
                 raise FatalError(f"the run has another prompt with the id {prompt.id}; nothing was added")
         added = [prompt for prompt in offered if prompt.id not in known]
         plan, version = Plan(config, known), training.version(tx)

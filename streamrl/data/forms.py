@@ -3,6 +3,7 @@
 import json
 import re
 from typing import Any
+from unicodedata import normalize
 
 import msgspec
 
@@ -55,7 +56,9 @@ def to_prompt(raw: Row) -> Prompt:
 
 
 def default_id(messages: Conversation) -> str:
-    return digest(msgspec.json.encode(messages).decode())
+    """Blind to what editors change: line endings, outer white space and Unicode form."""
+    tidy = [Turn(turn.role, normalize("NFC", turn.content.replace("\r\n", "\n").strip())) for turn in messages]
+    return digest(msgspec.json.encode(tidy).decode())
 
 
 def to_row(prompt: Prompt) -> Row:

@@ -147,7 +147,7 @@ def _json_problem(error: Exception) -> str:
 
 
 def _delimited(file: TextIO) -> Scan:
-    """The first row names the columns, and shows the delimiter. Every cell stays text."""
+    """The first row names the columns, and shows the delimiter. Every cell stays text, and is trimmed."""
     csv.field_size_limit(MAX_ROW_CHARS)
     lines = _lines(file)
     skipped, first = next(((index, line) for index, line in enumerate(lines) if _HEADER.match(line)), (0, ""))
@@ -176,7 +176,7 @@ def _cells_by_name(header: list[str], cells: list[str]) -> Row | str:
             f"the row has {len(cells)} cells and the header {len(header)}; "
             "start the file with its header, and quote a cell that holds a delimiter or a line break"
         )
-    return {name: cell for name, cell in zip(header, cells, strict=False) if name}
+    return {name: cell.strip() for name, cell in zip(header, cells, strict=False) if name}
 
 
 _SCANNERS = {".json": _json_document, ".csv": _delimited, ".tsv": _delimited, ".txt": _plain_text}
