@@ -10,10 +10,11 @@ from hypothesis import strategies as st
 from transformers import AutoTokenizer
 from typer.testing import CliRunner
 
-from streamrl.cli import rubrics_ahead, serving
+from streamrl.cli import exporting, rubrics_ahead, serving
 from streamrl.cli.adding import add_prompts
 from streamrl.cli.app import app
 from streamrl.cli.exporting import export_data, export_model
+from streamrl.config_files import load_config, shareable
 from streamrl.data import read_prompts, select_prompts
 from streamrl.data.configured import training_rules
 from streamrl.engines.remote.launch import launches
@@ -88,7 +89,8 @@ def test_a_run_takes_what_check_shows_and_nothing_held_out(untidy, configure, tm
     config = configure(data__heldout=untidy, data__skip_bad_rows=True)
     assert imported(config)[:-1] == ["a", "c"]
     assert set(re.findall(r"line=(\d)", "".join(capsys.readouterr()))) == set("24568")
-    add_prompts(tmp_path / "run", write_rows(tmp_path / "more.jsonl", [{"prompt": "held out."}, *prompt_rows(1)]))
+    more = [{"prompt": "held out."}, {"prompt": "Two. "}, *prompt_rows(1)]
+    add_prompts(tmp_path / "run", write_rows(tmp_path / "more.jsonl", more))
     assert imported(config)[3:] == ["p0"]
     leaky = configure(data__heldout=untidy, data__skip_bad_rows=True, data__keep_overlap=True, run__dir=tmp_path / "2")
     assert "e" in imported(leaky)
@@ -181,6 +183,27 @@ async def test_an_exported_base_model_has_the_learners_log_probs_and_chat_format
     logprobs = tiny.stock_logprobs(tiny.stock_model(tmp_path / "out"), probe.token_ids[:1], probe.token_ids[1:])
     assert probe.check(logprobs.tolist(), fp32=True)
     assert AutoTokenizer.from_pretrained(tmp_path / "out").chat_template == load_tokenizer(base).chat_template
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        ["judge.engine=vllm", "judge.device=cpu", "tutor.engine=local", "tutor.trigger=mine.py:trigger"],
+        ["judge.engine=openai", "judge.urls=http://127.0.0.1:1", "judge.api_key_env=KEY", "tutor.api_key_env="],
+        ["tutor.model=other", "tutor.temperature=1", "writer.temperature=0.6", "writer.thinking=true"],
+        ["judge.device=cpu", "writer.model=other", "writer.device=auto"],
+    ],
+)
+def test_a_forks_config_gives_each_role_what_it_had(config_file, overrides):
+    settings = json.loads(json.dumps(shareable(load_config(str(config_file), overrides))))
+    stated = [f"{key}={json.dumps(value)}" for key, value in exporting._to_state(settings).items()]
+    assert json.loads(json.dumps(shareable(load_config("", stated)))) == settings
+
+
+def test_roles_that_shared_an_engine_still_do_in_a_fork(configure):
+    settings = json.loads(json.dumps(shareable(configure(judge__engine="vllm", judge__device="cpu"))))
+    stated = [f"{key}={json.dumps(value)}" for key, value in exporting._to_state(settings).items()]
+    assert load_config("", [*stated, "judge.server_args=--fast"]).writer.server_args == ("--fast",)
 
 
 @pytest.fixture

@@ -2,15 +2,17 @@
 
 import json
 import shutil
+from collections.abc import Collection
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import msgspec
 
 from streamrl.cli.reporting import open_store
 from streamrl.cli.terminal import say
 from streamrl.config import Config
-from streamrl.config_files import from_values, shareable
+from streamrl.config_files import MANNER, SHARED, from_values, shareable
 from streamrl.data.forms import to_row
 from streamrl.data.rows import Row
 from streamrl.data.writing import write_rows
@@ -19,21 +21,32 @@ from streamrl.probes import PROBE_FILE
 from streamrl.prompts import Split
 from streamrl.run_folder import HEAD_FILE, RunFolder, kept_versions
 from streamrl.store import exports, history, runs, training
+from streamrl.store.database import Transaction
+
+
+def kept_weights(tx: Transaction, folder: RunFolder) -> dict[int, Path]:
+    """By step, for the steps after the start."""
+    config = from_values(runs.get(tx).config).train
+    kept = training.kept_weights(tx, kept_versions(config.max_lag), config.keep_snapshots)
+    return {
+        each.version: path for each in kept if each.version and (path := folder.weights.path / each.folder).is_dir()
+    }
+
+
+def choose_step(kept: Collection[int], step: int | None) -> int:
+    if step is not None and step not in kept:
+        raise FatalError(f"the weights of step {step} were not kept; choose from {', '.join(map(str, sorted(kept)))}")
+    return max(kept) if step is None else step
 
 
 def export_model(path: Path, out: Path, step: int | None) -> int:
     _require_empty(out)
     folder = RunFolder(path)
     with open_store(folder).transaction() as tx:
-        config = from_values(runs.get(tx).config).train
-        kept = training.kept_weights(tx, kept_versions(config.max_lag), config.keep_snapshots)
-    available = {each.version: folder.weights.path / each.folder for each in kept if each.version}
-    available = {version: source for version, source in sorted(available.items()) if source.is_dir()}
+        available = kept_weights(tx, folder)
     if not available:
         raise FatalError(f"{folder.path} has not finished a step yet, so there are no weights to export")
-    step = max(available) if step is None else step
-    if step not in available:
-        raise FatalError(f"the weights of step {step} were not kept; choose from {', '.join(map(str, available))}")
+    step = choose_step(available, step)
     for_servers = shutil.ignore_patterns(HEAD_FILE, PROBE_FILE)
     try:
         out.mkdir(parents=True, exist_ok=True)
@@ -90,13 +103,25 @@ def fork(path: Path, out: Path, step: int | None) -> None:
         export_data(path, out / "heldout.jsonl", step, "heldout")
     settings |= {"run.dir": "run", "policy.model": "model", "data.path": "prompts.jsonl", "data.limit": None}
     settings["data.heldout"] = "heldout.jsonl" if heldout else ""
-    defaults = msgspec.json.decode(msgspec.json.encode(shareable(Config())))
-    changed = {key: value for key, value in settings.items() if value != defaults.get(key, value)}
     # Apart from null, which is only ever a default, a JSON value is TOML too.
-    lines = [f"{key} = {json.dumps(value, ensure_ascii=False)}" for key, value in changed.items()]
+    lines = [f"{key} = {json.dumps(value, ensure_ascii=False)}" for key, value in _to_state(settings).items()]
     origin = f"# From step {step} of {RunFolder(path).path}. Add any bus.url, store.url, server_args and api_fields."
     (out / "fork.toml").write_text("\n".join([origin, *lines, ""]), encoding="utf-8")
     say(f"Next: streamrl train {out / 'fork.toml'}")
+
+
+def _to_state(settings: dict[str, Any]) -> dict[str, Any]:
+    """The settings that a config must state, since it would neither default to them nor inherit them."""
+    implied = msgspec.json.decode(msgspec.json.encode(shareable(Config())))
+    for role, parent, manner in (("tutor", "judge", ()), ("writer", "tutor", MANNER)):
+        names = [name for name in ("model", *SHARED) if f"{role}.{name}" in implied]
+        shares = all(settings[f"{role}.{name}"] == settings[f"{parent}.{name}"] for name in names)
+        inherited = [*manner, *(names if shares else ["model"])]
+        implied |= {f"{role}.{name}": settings[f"{parent}.{name}"] for name in inherited}
+        if not shares:
+            # Naming its engine gives a role a place of its own.
+            implied[f"{role}.engine"] = None
+    return {key: value for key, value in settings.items() if value != implied.get(key, value)}
 
 
 def _require_empty(out: Path) -> None:
