@@ -2,6 +2,8 @@
 
 import json
 import random
+import shutil
+from pathlib import Path
 from statistics import fmean, stdev
 
 import pytest
@@ -11,11 +13,14 @@ from hypothesis import strategies as st
 from streamrl.cli import comparing, studying
 from streamrl.cli.evaluating import evaluate
 from streamrl.cli.exams import Request, checkpoint, choose_subject
+from streamrl.cli.tables import print_table
 from streamrl.errors import FatalError
 from streamrl.evaluation import results
 from streamrl.evaluation.benchmark import Tally
 from streamrl.evaluation.comparison import difference
-from tests.conftest import JUDGED, write_rows
+from streamrl.store import runs
+from streamrl.store.schema import runs as runs_table
+from tests.conftest import JUDGED, heldout_rows, write_rows
 from tests.evaluations import ifeval_rows, script
 from tests.pipeline import run_to_end
 
@@ -121,6 +126,54 @@ async def test_a_study_trains_evaluates_and_compares(configs, tmp_path, monkeypa
     assert "tiny (2 seeds)" in capsys.readouterr().out
     with pytest.raises(FatalError, match="choose from 0, 1"):
         checkpoint(run, 7)
+
+
+async def test_an_unfinished_runs_weights_outlast_its_pruning(configure, tmp_path, monkeypatch):
+    run = await run_to_end(configure(train__max_steps=1, tutor__trigger="none"))
+    with run.store.transaction(write=True) as tx:
+        tx.update(runs_table, {"state": runs.State.RUNNING})
+    data = str(write_rows(tmp_path / "ifeval.jsonl", ifeval_rows(3)))
+    request = Request("ifeval", data, repeats=1, overrides=["policy.concurrency=1"])
+
+    def prunes_and_then_crashes(question):
+        shutil.rmtree(run.folder.weights.path, ignore_errors=True)
+        if len(first.questions) == 3:
+            raise FatalError("crashed")
+        return "Fine."
+
+    first = script(monkeypatch, prunes_and_then_crashes)
+    with pytest.raises(FatalError, match="crashed"):
+        await evaluate(checkpoint(run.folder.path, None), [request])
+    subject, second = checkpoint(run.folder.path, 1), script(monkeypatch, lambda question: "Fine.")
+    assert Path(subject.settings["policy.model"], "model.safetensors").exists()
+    [result] = await evaluate(subject, [request])
+    assert (result.step, len(second.questions)) == (1, 1)
+    assert not any(run.folder.path.rglob("evaluations/**/*.safetensors"))
+
+
+async def test_runs_that_only_look_alike_are_told_apart(configure, tmp_path, capsys):
+    heldout = tmp_path / "heldout.jsonl"
+    for folder, seed, criterion in (("a/x-seed0", 0, "Good?"), ("b/x-seed0", 1, "Short?")):
+        write_rows(heldout, [row | {"rubric": [criterion]} for row in heldout_rows(2)])
+        settings = {"run__seed": seed, "train__max_steps": 1, "tutor__trigger": "none"}
+        await run_to_end(configure(run__dir=tmp_path / folder, data__heldout=heldout, **settings))
+    capsys.readouterr()
+    comparing.compare([str(tmp_path / "a/x-seed0"), str(tmp_path / "b/x-seed0")], as_json=True)
+    table = json.loads(capsys.readouterr().out)
+    assert [row["name"] for row in table["rows"]] == ["a/x", "b/x"]
+    assert list(table["config_differences"]) == ["run.seed", "data.heldout (hash)"]
+    assert table["warnings"] == ["the runs' own held-out rewards are on different scales; they differ in rubrics"]
+
+
+def test_a_seed_that_is_behind_is_a_row_of_its_own():
+    steps = enumerate((9, 9, 4))
+    models = [comparing.Model(f"x-seed{seed}", [], {}, {"run.seed": seed}, {"steps": step}) for seed, step in steps]
+    assert {name: len(row) for name, row in comparing._rows(models).items()} == {"x": 2, "x-seed2": 1}
+
+
+def test_long_settings_are_shown_to_where_they_differ(capsys):
+    print_table("Differences", ["", "a"], [["judge.reward", "/folder" * 12 + "/mine.py:second"]])
+    assert "mine.py:second" in capsys.readouterr().out
 
 
 async def test_a_study_is_checked_before_it_trains(configs, tmp_path):

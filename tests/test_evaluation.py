@@ -13,10 +13,18 @@ from streamrl.cli.evaluating import evaluate
 from streamrl.cli.exams import Request, Subject, choose_subject, prepare
 from streamrl.config_files import load_config
 from streamrl.engines.remote.launch import launches, server_command
-from streamrl.errors import FatalError, RunFailedError
+from streamrl.errors import CutOffError, FatalError, RunFailedError
 from streamrl.evaluation import results
-from tests.conftest import write_rows
-from tests.evaluations import ifeval_rows, infobench_rows, judge_responses, script, text_of
+from tests.conftest import prompt_rows, write_rows
+from tests.evaluations import (
+    followbench_rows,
+    ifeval_rows,
+    infobench_rows,
+    judge_responses,
+    multichallenge_rows,
+    script,
+    text_of,
+)
 from tests.fake_servers import FakeApi, FakeSglang, FakeVllm
 
 ROWS = ifeval_rows(3)
@@ -47,6 +55,7 @@ def test_a_file_of_responses_needs_no_config_or_model_and_leaves_nothing_behind(
         lambda row, text: {"prompt": row["prompt"], "response": text},
         lambda row, text: {"prompt": row["prompt"].replace(" ", "\r\n"), "id": 100, "Output": text},
         lambda row, text: {"id": row["key"], "prompt": f"<|im_start|>user {row['prompt']}<|im_end|>", "output": text},
+        lambda row, text: {"key": f"{row['key']}.0", "response": None, "output": text},
         lambda row, text: {"key": str(row["key"]), "generation": f"<think>a, b</think>\n\n{text}\n"},
         lambda row, text: {"QUESTION_ID": row["key"], "RESPONSE": [f"a, b</think>{text}"]},
         lambda row, text: {"prompt_new": row["prompt"], "choices": [{"message": {"content": text}}]},
@@ -73,7 +82,7 @@ def test_a_corrected_prompt_is_joined_by_its_position_but_another_benchmarks_is_
         (GREETINGS[:2], "no response to 3"),
         ([{"key": 100, "response": "a"}, {"key": 102, "response": "a"}], "1 of the 3 prompts, such as 101"),
         ([*GREETINGS[:2], {"response": ["a", "b"]}], "2 responses to some prompts and 1 to 100"),
-        ([{"text": "a"}], "line 1: the row has no field named response"),
+        ([{"text": "a"}], "line 1: the row has no field named response.* the fields are 'text'"),
         ([{"response": 5}], "line 1: a response must be text"),
     ],
 )
@@ -87,7 +96,9 @@ async def test_failures_are_counted_and_left_out_while_an_empty_answer_scores_no
     responses = [{"response": text} for text in ("Hello.", "Puzzling", None, "<think>Never ends")]
     result = await judge_responses(tmp_path, "infobench", infobench_rows(4), responses)
     assert (results.figures(result)[0], result.unjudged, result.unanswered) == ({"drfr": 50}, 1, 1)
-    assert "neither YES nor NO" in " ".join(results.caveats(result))
+    counts, *reasons = results.caveats(result)
+    assert counts.endswith("empty answers, which score 0: 1; had all that is left out scored 0: drfr 25.00")
+    assert "neither YES nor NO" in " ".join(reasons)
     assert len(advisor.questions) == 2 + 3
 
 
@@ -114,6 +125,54 @@ async def test_no_judgment_is_bought_twice_even_in_the_middle_of_a_conversation(
     assert results.figures(await run(overrides=["judge.max_tokens=9999"]))[0] == {"drfr": 50}
     assert len(second.questions) == 3
     assert results.figures(await run(judge="another"))[0] == {"drfr": 0}
+
+
+async def test_a_judgment_that_was_cut_off_is_bought_again_only_with_more_room(tmp_path, monkeypatch):
+    def rambles(question):
+        if "Hello 0" in text_of(question) and question.sampling.max_tokens < 9000:
+            raise CutOffError("cut off", "Well")
+        return "YES"
+
+    advisor = script(monkeypatch, rambles)
+    for limit, unjudged, bought in ((8192, 1, 7), (8192, 1, 7), (9000, 0, 9)):
+        overrides = [f"judge.max_tokens={limit}"]
+        result = await judge_responses(tmp_path, "infobench", infobench_rows(3), GREETINGS, overrides=overrides)
+        assert (result.unjudged, len(advisor.questions)) == (unjudged, bought)
+
+
+@pytest.mark.parametrize(
+    ("name", "rows", "floors"),
+    [
+        ("followbench", followbench_rows(), {"hsr": 80, "ssr": 80, "csl": 0}),
+        ("multichallenge", multichallenge_rows()[1:], {"score": 200 / 3}),
+        ("heldout", prompt_rows(2), {"reward": 50}),
+    ],
+)
+async def test_a_score_that_leaves_something_out_has_a_floor(tmp_path, monkeypatch, name, rows, floors):
+    def approves(question):
+        level = text_of(question).count("<request>") - 1
+        replies = {"followbench": str(["YES"] * level), "multichallenge": '{"verdict": "YES"}'}
+        return replies.get(name, "Good.\nScore: 100")
+
+    script(monkeypatch, approves)
+    responses = [{"response": None}, *[{"response": "Hello."} for row in rows[1:] if row.get("level") != 1]]
+    result = await judge_responses(tmp_path, name, rows, responses)
+    assert {metric: result.floors[metric] for metric in floors} == pytest.approx(floors)
+    assert results.figures(result)[0][next(iter(floors))] == 100
+
+
+def test_a_key_goes_only_to_the_server_that_it_is_for(tmp_path):
+    def variables(subject, benchmark, rows, **options):
+        config = prepare(subject, Request(benchmark, str(write_rows(tmp_path / "data.jsonl", rows)), **options)).config
+        return config.policy.key_variable, config.judge.key_variable
+
+    served = choose_subject(None, None, "mine", "http://127.0.0.1:1/v1", "", tmp_path), "infobench", infobench_rows(1)
+    elsewhere = {"judge_url": "http://127.0.0.1:2/v1"}
+    assert variables(*served, **elsewhere) == ("STREAMRL_SERVER_KEY", "STREAMRL_API_KEY")
+    assert variables(*served, **elsewhere, overrides=["policy.api_key_env=MINE"])[0] == "MINE"
+    judge = {"judge.model": "own", "judge.urls": ["http://127.0.0.1:3/v1"], "judge.api_key_env": "RUNS"}
+    run = Subject("run", None, judge), "heldout", prompt_rows(1)
+    assert (variables(*run)[1], variables(*run, **elsewhere)[1]) == ("RUNS", "STREAMRL_API_KEY")
 
 
 async def test_a_silent_judge_is_given_up_on(tmp_path, monkeypatch):
@@ -152,6 +211,12 @@ async def test_a_served_model_is_sampled_as_in_the_paper_and_a_cut_off_answer_co
     assert (sent["temperature"], sent["top_p"], sent.get("top_k", 20)) == (0.6, 0.95, 20)
     # The tiny model's whole context is 4,096 tokens.
     assert sent["max_completion_tokens"] in ([8192] if kind is FakeApi else range(4000, 4096))
+
+
+def test_followbench_leaves_out_the_chinese_edition(tmp_path):
+    chinese = [row | {"instruction": "写一首诗"} for row in followbench_rows()]
+    english = [row | {"instruction": row["instruction"] + "诗" * (row["level"] > 3)} for row in followbench_rows()]
+    assert answers(tmp_path, [{"response": "Ok."}] * 5, chinese + english, "followbench") == ["Ok."] * 5
 
 
 async def test_a_server_that_no_url_names_is_started_with_the_model(tmp_path, start_server, model, monkeypatch):
@@ -193,6 +258,7 @@ async def test_a_local_models_saved_responses_score_the_same(tmp_path, model):
         ({"judge": "any", "subsets": ["hard"]}, "no subset hard"),
         ({"overrides": ["train.kl=0"]}, "does not take train.kl"),
         ({"overrides": ["judge.engine=openai"]}, "judge.urls is not set"),
+        ({"overrides": ["judge.reward=python:gone"]}, "cannot load the function"),
         ({"benchmark": "heldout", "data": ""}, "no held-out prompts"),
     ],
 )

@@ -1,5 +1,6 @@
 """`streamrl compare`."""
 
+import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -16,16 +17,19 @@ from streamrl.cli.terminal import duration, number, one_line, print_json, say
 from streamrl.errors import FatalError
 from streamrl.evaluation import results
 from streamrl.evaluation.benchmark import Tally, tally
-from streamrl.evaluation.benchmarks import BENCHMARKS
+from streamrl.evaluation.benchmarks import BENCHMARKS, heldout
 from streamrl.evaluation.comparison import Difference, difference
 from streamrl.evaluation.results import Result
 from streamrl.run_folder import RunFolder
+from streamrl.seeds import digest
 from streamrl.store import comparisons, runs, training
 
 Column = tuple[str, str]
 
 IN_TRAINING = ("heldout in training", "reward")
 MEAN = "mean"
+# A file may change under one name.
+HASHED = ("data.path", "data.heldout", "template.judge")
 
 
 @dataclass
@@ -35,10 +39,14 @@ class Model:
     scores: dict[Column, list[Tally]]
     config: dict[str, Any] = field(default_factory=dict)
     cost: dict[str, float] = field(default_factory=dict)
+    scale: dict[str, Any] = field(default_factory=dict)
+    """What the held-out reward that training recorded depends on."""
 
 
 def compare(names: Sequence[str], as_json: bool) -> None:
-    models = [_read(name) for name in dict.fromkeys(names)]
+    places = [_place(name) for name in dict.fromkeys(names)]
+    labels = _labels({folder.path for folder, _ in places})
+    models = [_read(labels[folder.path], folder, step) for folder, step in places]
     rows = _rows(models)
     found = dict.fromkeys(column for model in models for column in model.scores)
     order = [*BENCHMARKS]
@@ -53,7 +61,7 @@ def compare(names: Sequence[str], as_json: bool) -> None:
     report: dict[str, Any] = {
         "rows": [_summary(name, row, baseline, headings) for name, row in rows.items()],
         "config_differences": _differences({name: row[0].config for name, row in rows.items() if row[0].config}),
-        "warnings": list(_warnings(rows)),
+        "warnings": list(_warnings(models)),
     }
     if as_json:
         print_json(report)
@@ -61,9 +69,21 @@ def compare(names: Sequence[str], as_json: bool) -> None:
         _print(report, list(headings))
 
 
-def _read(name: str) -> Model:
+def _place(name: str) -> tuple[RunFolder, int | None]:
     at = None if Path(name).exists() else re.fullmatch(r"(.+)@(\d{1,9})", name)
-    folder, step = RunFolder(at[1] if at else name), int(at[2]) if at else None
+    return RunFolder(at[1] if at else name), int(at[2]) if at else None
+
+
+def _labels(paths: set[Path]) -> dict[Path, str]:
+    """Each folder's name, or more of its path where another has the same, as every fork's run does."""
+    labels = {}
+    for path in paths:
+        namesakes = [other for other in paths if other.name == path.name]
+        labels[path] = str(path.relative_to(os.path.commonpath([other.parent for other in namesakes])))
+    return labels
+
+
+def _read(name: str, folder: RunFolder, step: int | None) -> Model:
     found = results.load_results(folder.path / results.FOLDER)
     if step is None:
         # An evaluation of the starting model does not stand for the run.
@@ -75,32 +95,38 @@ def _read(name: str) -> Model:
         for result in found
         for metric in BENCHMARKS[result.benchmark].headline
     }
-    model = Model(folder.path.name, found, scores)
+    model = Model(name, found, scores)
     if folder.read_identity():
         with open_store(folder).transaction() as tx:
             step = training.version(tx) if step is None else step
-            rewards = comparisons.heldout_rewards(tx, step)
+            record, rewards = runs.get(tx), comparisons.heldout_rewards(tx, step)
             model.name += "" if step == training.version(tx) else f"@{step}"
             if step:
-                model.config = {key: value for key, value in runs.get(tx).config.items() if key != "run.dir"}
+                model.config = {key: value for key, value in record.config.items() if key != "run.dir"}
+                model.config |= {f"{key} (hash)": digest(record.settings[key])[:8] for key in HASHED}
                 model.cost = asdict(comparisons.cost(tx, step))
             else:
-                model.name = f"untrained {Path(runs.get(tx).config['policy.model']).name}"
-        if tallies := [
-            tally("reward", case, [rewards[case.id]]) for case in heldout_cases(folder) if case.id in rewards
-        ]:
+                model.name = f"untrained {Path(record.config['policy.model']).name}"
+        cases = heldout_cases(folder)
+        if tallies := [tally("reward", case, [rewards[case.id]]) for case in cases if case.id in rewards]:
             scores[IN_TRAINING] = tallies
+            model.scale = {key: record.settings[key] for key in ("judge.model", *REWARD, "template.judge")}
+            model.scale["rubrics"] = heldout.rubrics_digest(cases)
     if not scores:
         raise FatalError(f"{name} has no results; evaluate it first, as in streamrl eval ifeval --run {folder.path}")
     return model
 
 
 def _rows(models: Sequence[Model]) -> dict[str, list[Model]]:
-    """Runs named NAME-seedN that differ in nothing but their seed make one row."""
+    """Runs named NAME-seedN that differ in nothing but their seed, and have come as far, make one row."""
+
+    def traits(model: Model) -> dict[str, Any]:
+        return model.config | {"step": model.cost.get("steps")}
+
     rows: dict[str, list[Model]] = {}
     for model in models:
         name = re.sub(r"-seed\d+(?=@|$)", "", model.name)
-        while name in rows and [*_differences({"a": rows[name][0].config, "b": model.config})] != ["run.seed"]:
+        while name in rows and [*_differences({"a": traits(rows[name][0]), "b": traits(model)})] != ["run.seed"]:
             name = model.name if name != model.name and model.name not in rows else name + "'"
         rows.setdefault(name, []).append(model)
     return rows
@@ -129,16 +155,15 @@ def _differences(settings: Mapping[str, Mapping[str, Any]]) -> dict[str, dict[st
     return {key: values for key, values in by_key.items() if len(set(map(repr, values.values()))) > 1}
 
 
-def _warnings(rows: Mapping[str, list[Model]]) -> Iterable[str]:
-    found = [(model, result) for row in rows.values() for model in row for result in model.results]
+def _warnings(models: Sequence[Model]) -> Iterable[str]:
+    found = [(model, result) for model in models for result in model.results]
     for model, result in found:
         yield from (f"{model.name}, {result.name}: {line}" for line in results.caveats(result)[:1])
     for name in dict.fromkeys(result.name for _, result in found):
         protocols = {str(index): result.protocol for index, (_, result) in enumerate(found) if result.name == name}
         if unlike := _differences(protocols):
             yield f"{name} was not run alike for all rows; they differ in {', '.join(unlike)}"
-    rewards = {name: row[0].config for name, row in rows.items() if row[0].config and IN_TRAINING in row[0].scores}
-    if scales := [key for key in _differences(rewards) if key in ("judge.model", *REWARD)]:
+    if scales := _differences({str(index): each.scale for index, each in enumerate(models) if each.scale}):
         yield f"the runs' own held-out rewards are on different scales; they differ in {', '.join(scales)}"
 
 

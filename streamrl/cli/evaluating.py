@@ -1,10 +1,12 @@
 """`streamrl eval`: all answers first and then all judgments, so that one GPU can hold each model in turn."""
 
+import shutil
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from operator import attrgetter
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, Literal
 
 from msgspec.structs import asdict
@@ -15,8 +17,9 @@ from streamrl.cli.exams import REWARD, Request, Subject, prepare
 from streamrl.cli.tables import print_table
 from streamrl.cli.terminal import number, one_line, print_json, say
 from streamrl.engines.base import Advisor
-from streamrl.errors import FatalError
+from streamrl.errors import FatalError, first_line
 from streamrl.evaluation import results, runner
+from streamrl.evaluation.benchmarks import heldout
 from streamrl.evaluation.memo import Memo, NotRememberedError
 from streamrl.evaluation.results import Result
 from streamrl.evaluation.runner import Exam
@@ -24,6 +27,7 @@ from streamrl.seeds import digest
 
 SAMPLING = ("sampling.max_tokens", "sampling.temperature", "sampling.top_p", "sampling.top_k", "policy.thinking")
 JUDGING = ("judge.model", "judge.thinking", "judge.temperature")
+FEW_ROWS = 16
 
 
 async def evaluate(subject: Subject, requests: Sequence[Request]) -> list[Result]:
@@ -35,6 +39,9 @@ async def evaluate(subject: Subject, requests: Sequence[Request]) -> list[Result
 
         for exam in judged:
             await check_judge(exam.config)
+        if subject.original and subject.copy and not subject.copy.is_dir():
+            _copy_weights(subject.original, subject.copy)
+            print(f"The run may move on; to resume this evaluation, pass --step {subject.step}.", file=sys.stderr)
         await _run("policy", exams, folder)
     found = []
     for exam in exams:
@@ -44,7 +51,19 @@ async def evaluate(subject: Subject, requests: Sequence[Request]) -> list[Result
         )
         if folder:
             print(f"Responses and marks: {results.save(folder, found[-1], exam.attempts)}", file=sys.stderr)
+    if subject.copy:
+        shutil.rmtree(subject.copy, ignore_errors=True)
     return found
+
+
+def _copy_weights(original: Path, copy: Path) -> None:
+    """A live run prunes a step's weights a few steps later, which may be before they are even loaded."""
+    try:
+        copy.parent.mkdir(exist_ok=True)
+        with TemporaryDirectory(dir=copy.parent) as draft:
+            Path(shutil.copytree(original, Path(draft, copy.name))).rename(copy)
+    except OSError as error:
+        raise FatalError(f"cannot copy {original}: {first_line(error)}; if it was just pruned, try again") from None
 
 
 def _make_folder(subject: Subject, judged: bool) -> Path | None:
@@ -73,7 +92,15 @@ async def _run(role: Literal["policy", "judge"], exams: Sequence[Exam], folder: 
         return
     from streamrl.cli.frozen_models import with_model
 
-    await with_model(exams[0].config, role, folder or Path(), work)
+    config = exams[0].config
+    settings, tokens = getattr(config, role), (config.sampling if role == "policy" else config.judge).max_tokens
+    if settings.engine == "local" and (rows := max(settings.cache_tokens // tokens, 1)) < FEW_ROWS:
+        print(
+            f"The local engine has room for at most {rows} replies of {tokens:,} tokens at a time. "
+            f"For speed, raise {role}.cache_tokens, or set {role}.engine=vllm.",
+            file=sys.stderr,
+        )
+    await with_model(config, role, folder or Path(), work)
 
 
 @contextmanager
@@ -101,8 +128,10 @@ def _name(exam: Exam, subject: Subject) -> str:
 
 def _protocol(exam: Exam, subject: Subject) -> dict[str, Any]:
     keys = [*(() if subject.responses else SAMPLING), *(JUDGING if exam.needs_judge else ())]
-    keys += REWARD if exam.benchmark.name == "heldout" else ()
     protocol = {key: attrgetter(key)(exam.config) for key in keys}
+    if exam.benchmark is heldout.BENCHMARK:
+        protocol |= {key: attrgetter(key)(exam.config) for key in REWARD}
+        protocol["rubrics"] = heldout.rubrics_digest(attempt.case for attempt in exam.attempts)
     if exam.needs_judge:
         protocol["template"] = digest(exam.templates[exam.benchmark.template_name(exam.config.judge)].source)
     return protocol | {"prompts": digest(*sorted({attempt.case.unit for attempt in exam.attempts}))}

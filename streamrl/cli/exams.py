@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from streamrl.cli.exporting import choose_step, kept_weights
 from streamrl.cli.reporting import open_store
 from streamrl.config import Config
 from streamrl.config_files import data_source, from_values, read_overrides
@@ -12,10 +13,11 @@ from streamrl.errors import FatalError, suggest
 from streamrl.evaluation.benchmark import Benchmark, Case
 from streamrl.evaluation.benchmarks import BENCHMARKS, find_benchmark, heldout
 from streamrl.evaluation.responses import read_responses
-from streamrl.evaluation.results import file_name
+from streamrl.evaluation.results import FOLDER, file_name
 from streamrl.evaluation.runner import Attempt, Exam, require_distinct, select
-from streamrl.run_folder import RunFolder, kept_versions
-from streamrl.store import exports, runs, training
+from streamrl.plugins import is_function, load_function
+from streamrl.run_folder import RunFolder
+from streamrl.store import exports, runs
 from streamrl.templating import BUILT_IN, PromptTemplate, load_templates, read_template
 
 # The rest of the paper's protocol is the config's defaults. Its judge is a reasoning model, which needs room.
@@ -43,6 +45,9 @@ class Subject:
     responses: str = ""
     run: RunFolder | None = None
     step: int | None = None
+    original: Path | None = None
+    copy: Path | None = None
+    """Of the `original` weights, which an unfinished run may prune. It is kept until the evaluation ends."""
 
 
 @dataclass(frozen=True)
@@ -76,17 +81,20 @@ def choose_subject(
 def checkpoint(path: Path, step: int | None, out: Path | None = None) -> Subject:
     folder = RunFolder(path)
     with open_store(folder).transaction() as tx:
-        settings = runs.get(tx).config
-        train = from_values(settings).train
-        kept = training.kept_weights(tx, kept_versions(train.max_lag), train.keep_snapshots)
-    paths = {each.version: folder.weights.path / each.folder for each in kept}
-    models = {version: str(path) for version, path in paths.items() if path.is_dir()} | {0: settings["policy.model"]}
-    step = max(models) if step is None else step
-    if step not in models:
-        raise FatalError(f"the weights of step {step} were not kept; choose from {', '.join(map(str, sorted(models)))}")
+        record, kept = runs.get(tx), kept_weights(tx, folder)
+        shelf = (out or folder.path).resolve() / FOLDER / f"weights-{tx.run_id}"
+    copies = {int(copy.name.split("-")[0].removeprefix("step")): copy for copy in shelf.glob("step*")}
+    step = choose_step({0, *kept, *copies}, step)
+    original, copy = kept.get(step), copies.get(step)
+    if original and record.state is not runs.State.FINISHED:
+        copy = shelf / original.name
     # The run's own servers hold whichever weights they were last given.
-    settings |= {"policy.model": models[step], "policy.urls": ()}
-    return Subject(f"{folder.path.name} at step {step}", out or folder.path, settings, run=folder, step=step)
+    settings = record.config | {
+        "policy.model": str(copy or original or record.config["policy.model"]),
+        "policy.urls": (),
+    }
+    label = f"{folder.path.name} at step {step}"
+    return Subject(label, out or folder.path, settings, run=folder, step=step, original=original, copy=copy)
 
 
 def prepare(subject: Subject, request: Request) -> Exam:
@@ -103,6 +111,8 @@ def prepare(subject: Subject, request: Request) -> Exam:
     else:
         repeats = request.repeats or (config.sampling.heldout_size if benchmark is heldout.BENCHMARK else PAPER_REPEATS)
         attempts = [Attempt(case, repeat) for case in chosen for repeat in range(repeats)]
+    if is_function(config.judge.reward):
+        load_function(config.judge.reward)
     exam = Exam(benchmark, config, _templates(request.templates, benchmark, config), attempts)
     if exam.needs_judge and not config.judge.model:
         raise FatalError(
@@ -120,7 +130,13 @@ def _configure(subject: Subject, request: Request, benchmark: Benchmark[Any]) ->
     if benchmark is heldout.BENCHMARK:
         inherited += ("sampling.", "run.templates", *(REWARD if "judge.model" in given else ["judge."]))
     values: dict[str, Any] = {} if benchmark is heldout.BENCHMARK else dict(PROTOCOL)
-    values |= {key: value for key, value in subject.settings.items() if key.startswith(inherited)} | given
+    values |= {key: value for key, value in subject.settings.items() if key.startswith(inherited)}
+    # A key goes only where it was meant to: not the run's to a new address, nor the judge's to the model under test.
+    for role in ("policy", "judge"):
+        if f"{role}.urls" in given:
+            values.pop(f"{role}.api_key_env", None)
+    values |= given
+    values["policy.api_key_env"] = values.get("policy.api_key_env") or Config().policy.key_variable
     for role in ("policy", "judge"):
         engine, urls = values.get(f"{role}.engine", "local"), values.get(f"{role}.urls")
         if engine == "openai" and not urls:

@@ -13,6 +13,6 @@ def print_table(title: str, headings: Sequence[str], rows: Sequence[Sequence[str
     if rows:
         table = Table(*(Column(printable(each), justify="right" if each else "left") for each in headings), box=None)
         for row in rows:
-            table.add_row(*(one_line(cell, 60) for cell in row))
+            table.add_row(*map(one_line, row))
         say(title, "bold")
         Console(markup=False, emoji=False, highlight=False, width=1000).print(table)

@@ -96,7 +96,8 @@ def typed_rows(source: str, form: type[T], files: str) -> Iterator[T]:
                 named |= {name: decoded(named[name]) for name in nested & named.keys()}
                 yield msgspec.convert(named, form, strict=False)
             except ValueError as error:
-                raise FatalError(f"{place(file, number)}: {str(error).replace('`', '')}") from None
+                found = f"; the fields are {', '.join(map(repr, row))[:200]}" * ("field" in str(error))
+                raise FatalError(f"{place(file, number)}: {str(error).replace('`', '')}{found}") from None
 
 
 def decoded(value: Any) -> Any:

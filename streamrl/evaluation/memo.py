@@ -11,7 +11,7 @@ import msgspec
 
 from streamrl.config import JudgeConfig, ModelConfig
 from streamrl.engines.base import Advisor, Odds, Question
-from streamrl.errors import FatalError
+from streamrl.errors import CutOffError, FatalError
 from streamrl.prompts import Conversation
 
 BUSY_SECONDS = 60
@@ -53,9 +53,16 @@ class Memo:
     async def answer(self, question: Question) -> str:
         # A reply that ended by itself stands under any limit, so raising the limit buys only those that were cut off.
         request = msgspec.structs.replace(question, sampling=msgspec.structs.replace(question.sampling, max_tokens=0))
-        if (reply := self.recall(request)) is None:
+        if (reply := self.recall(request)) is not None:
+            return str(reply)
+        if cut := self.recall(("cut off", question)):
+            raise CutOffError(*cut)
+        try:
             self.keep(request, reply := await self.loaded().answer(question))
-        return str(reply)
+        except CutOffError as error:
+            self.keep(("cut off", question), (str(error), error.answer))
+            raise
+        return reply
 
     async def choose(self, conversations: Sequence[Conversation], choices: Sequence[str]) -> list[Odds]:
         known = {messages: self.recall((messages, choices)) for messages in conversations}
@@ -82,4 +89,7 @@ def _identity(settings: ModelConfig) -> object:
     """A folder goes by its weights, and a served policy by its address too, since a name says little about either."""
     files = sorted(Path(settings.model).glob("*.safetensors"))
     weights = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
-    return settings.model, weights, settings.api_fields if isinstance(settings, JudgeConfig) else settings.urls
+    if isinstance(settings, JudgeConfig):
+        return settings.model, weights, settings.api_fields
+    # A copy of a step's weights is the same policy.
+    return Path(settings.model).name if weights else settings.model, weights, settings.urls

@@ -45,7 +45,9 @@ class Row(msgspec.Struct):
         given = [each for each in (self.response, self.output, self.generation, self.choices) if each is not UNSET]
         if not given:
             raise ValueError("the row has no field named response, output, generation or choices")
-        value = decoded(given[0]) if self.conversation_history and _is_chat(decoded(given[0])) else given[0]
+        value = next((each for each in given if each is not None), None)
+        if self.conversation_history and _is_chat(decoded(value)):
+            value = decoded(value)
         return [self._answer(each) for each in (value if isinstance(value, list) else [value])]
 
     def _answer(self, value: Any) -> Answer | None:
@@ -74,7 +76,8 @@ def read_responses(source: str, cases: Sequence[Case], chosen: Sequence[Case]) -
         prompt = _text(row.messages() or "")
         named = next((str(name) for name in (row.id, row.key, row.question_id) if name not in (None, "")), "")
         candidates = by_prompt.get(prompt, [])
-        case = by_id.get(named)
+        # A spreadsheet may write 7 as 7.0.
+        case = by_id.get(named) or by_id.get(named.removesuffix(".0"))
         if case and (case in candidates if candidates else not prompt or _alike(prompt, case)):
             candidates = [case]
         elif not candidates and len(rows) == len(cases) and (_alike(prompt, cases[position]) if prompt else not named):

@@ -3,7 +3,8 @@
 import re
 import secrets
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from itertools import chain
 from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
@@ -11,7 +12,8 @@ from typing import Any
 import msgspec
 
 from streamrl.errors import FatalError
-from streamrl.evaluation.benchmark import Tally
+from streamrl.evaluation.benchmark import Marks, Tally
+from streamrl.evaluation.benchmarks import BENCHMARKS
 from streamrl.evaluation.runner import Attempt, Exam
 
 FOLDER = "evaluations"
@@ -28,10 +30,13 @@ class Result(msgspec.Struct, frozen=True):
     """What two results must share to be comparable."""
     prompts: int
     truncated: int
+    empty: int
     unanswered: int
     unjudged: int
     failures: dict[str, int]
     """The commonest reasons."""
+    floors: dict[str, float]
+    """Each metric if all that is left out had scored 0, since failures may fall on the worst answers."""
     repeats: list[list[Tally]]
 
     def tallies(self, metric: str) -> list[Tally]:
@@ -60,10 +65,7 @@ def standard_error(values: Sequence[float]) -> float | None:
 
 
 def result_of(exam: Exam, name: str, subject: str, step: int | None, protocol: dict[str, Any]) -> Result:
-    attempts, marked = exam.attempts, defaultdict(list)
-    for attempt in attempts:
-        if attempt.marks is not None:
-            marked[attempt.repeat].append((attempt.case, attempt.marks))
+    attempts = exam.attempts
     failures = Counter(attempt.failure for attempt in attempts if attempt.failure)
     # A score over the other subsets alone, or over what needed no judge, would pass for the whole.
     judged = [each for each in attempts if each.answer and each.answer.text and exam.is_judged(each.case)]
@@ -71,6 +73,7 @@ def result_of(exam: Exam, name: str, subject: str, step: int | None, protocol: d
     for part in (judged, *([each for each in attempts if each.case.subset == subset] for subset in subsets)):
         if part and not any(each.marks for each in part):
             raise FatalError(f"too little of {name} could be scored; as for {part[0].case.id}: {part[0].failure}")
+    floored = [*chain(*_tallies(exam, lambda attempt: attempt.marks or attempt.floor))] if failures else []
     return Result(
         benchmark=exam.benchmark.name,
         name=name,
@@ -79,11 +82,24 @@ def result_of(exam: Exam, name: str, subject: str, step: int | None, protocol: d
         protocol=protocol,
         prompts=len({attempt.case.id for attempt in attempts}),
         truncated=sum(attempt.answer.truncated for attempt in attempts if attempt.answer),
+        empty=sum(not attempt.answer.text for attempt in attempts if attempt.answer),
         unanswered=sum(not attempt.answer for attempt in attempts),
         unjudged=sum(attempt.marks is None for attempt in attempts if attempt.answer),
         failures=dict(failures.most_common(REASONS_SHOWN)),
-        repeats=[list(exam.benchmark.tallies(marked[repeat])) for repeat in sorted(marked)],
+        floors={
+            metric: score(each for each in floored if each.metric == metric)
+            for metric in dict.fromkeys(each.metric for each in floored)
+        },
+        repeats=_tallies(exam, lambda attempt: attempt.marks),
     )
+
+
+def _tallies(exam: Exam, marks_of: Callable[[Attempt], Marks | None]) -> list[list[Tally]]:
+    marked = defaultdict(list)
+    for attempt in exam.attempts:
+        if marks := marks_of(attempt):
+            marked[attempt.repeat].append((attempt.case, marks))
+    return [list(exam.benchmark.tallies(marked[repeat])) for repeat in sorted(marked)]
 
 
 def figures(result: Result) -> tuple[dict[str, float], dict[str, float | None], dict[str, dict[str, float]]]:
@@ -105,8 +121,12 @@ def caveats(result: Result) -> list[str]:
         "judge failures, which are left out of the scores": result.unjudged,
         "missing answers, which are left out of the scores": result.unanswered,
         "answers cut off at the token limit, which are scored as they stand": result.truncated,
+        "empty answers, which score 0": result.empty,
     }
     line = "; ".join(f"{what}: {count}" for what, count in counts.items() if count)
+    if result.floors:
+        floors = (f"{metric} {result.floors[metric]:.2f}" for metric in BENCHMARKS[result.benchmark].headline)
+        line += f"; had all that is left out scored 0: {', '.join(floors)}"
     return [line, *(f"{count} x {reason}" for reason, count in result.failures.items())] if line else []
 
 

@@ -34,6 +34,8 @@ class Attempt:
     answer: Answer | None = None
     marks: Marks | None = None
     failure: str | None = None
+    floor: Marks | None = None
+    """For one that has no marks, those of an empty answer."""
 
 
 @dataclass(frozen=True)
@@ -125,6 +127,11 @@ async def mark_all(exam: Exam, advisor: Memo, progress: Progress) -> None:
             attempt.marks, attempt.failure = marks, failure
 
     await _each(list(alike), mark, config.judge, config.run.stall_seconds, progress)
+    for attempt in exam.attempts:
+        if attempt.marks is None:
+            # No benchmark asks its judge about an empty answer.
+            judge = Judge(advisor, config.judge, exam.templates, 0)
+            attempt.floor = await exam.benchmark.mark(attempt.case, Answer(""), judge)
 
 
 async def _each(

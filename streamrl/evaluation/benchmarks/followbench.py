@@ -16,6 +16,7 @@ from streamrl.prompts import Turn
 from streamrl.seeds import digest
 
 LEVELS = 5
+CHINESE = re.compile(r"[\u4e00-\u9fff]")
 VERDICT = r"\b(?:YES|NO|PARTIAL|MAYBE|UNKNOWN|N/A)\b"
 
 
@@ -48,6 +49,9 @@ def load(source: str) -> Iterator[Level]:
     for group in groups:
         kind = "mixed" if any("," in row.category for row in group) else group[-1].category
         scored = [row for row in group if row.level]
+        # The hub's data set holds the Chinese edition too, under the same ids. The rules are for the English.
+        if scored and all(CHINESE.search(row.instruction) for row in scored):
+            continue
         if len(scored) != LEVELS:
             raise FatalError(f"{source}: {kind} example {group[0].example_id} needs levels 1 to 5, in that order")
         chain = ["" if group[0].level else group[0].instruction, *(row.instruction for row in scored)]

@@ -10,6 +10,7 @@ from streamrl.errors import BadReplyError, FatalError
 from streamrl.evaluation.benchmark import Answer, Benchmark, Case, Judge, Marks, Tally, tally
 from streamrl.prompts import Prompt
 from streamrl.rubrics import Rubric
+from streamrl.seeds import digest
 
 
 class Graded(Case, frozen=True):
@@ -29,6 +30,11 @@ def cases_of(prompts: Iterable[Prompt]) -> Iterator[Graded]:
         if not prompt.rubric:
             raise FatalError(f"the held-out prompt {prompt.id} has no rubric; write them with `streamrl rubrics`")
         yield Graded(id=prompt.id.removeprefix("heldout/"), messages=prompt.messages, rubric=prompt.rubric)
+
+
+def rubrics_digest(cases: Iterable[Case]) -> str:
+    """Runs that each wrote their own rubrics for the same prompts have rewards that do not compare."""
+    return digest(*sorted({repr(case.rubric) for case in cases if isinstance(case, Graded)}))
 
 
 def load(source: str) -> Iterator[Graded]:
