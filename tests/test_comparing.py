@@ -121,6 +121,7 @@ async def test_a_study_trains_evaluates_and_compares(configs, tmp_path, monkeypa
     assert (by_second.name, results.figures(by_second)[0]) == ("heldout by second", {"reward": 70})
     table = report(arms[0].folder, run)
     assert table["rows"][1]["scores"]["heldout by second reward"] == 70
+    assert table["rows"][1]["differences"]["heldout in training reward"] is not None
     assert table["warnings"] == ["ifeval was not run alike for all rows; they differ in prompts"]
     comparing.compare(names, as_json=False)
     assert "tiny (2 seeds)" in capsys.readouterr().out
@@ -148,7 +149,7 @@ async def test_an_unfinished_runs_weights_outlast_its_pruning(configure, tmp_pat
     assert Path(subject.settings["policy.model"], "model.safetensors").exists()
     [result] = await evaluate(subject, [request])
     assert (result.step, len(second.questions)) == (1, 1)
-    assert not any(run.folder.path.rglob("evaluations/**/*.safetensors"))
+    assert not any(run.folder.path.glob("evaluations/weights*"))
 
 
 async def test_runs_that_only_look_alike_are_told_apart(configure, tmp_path, capsys):

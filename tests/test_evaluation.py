@@ -161,6 +161,14 @@ async def test_a_score_that_leaves_something_out_has_a_floor(tmp_path, monkeypat
     assert results.figures(result)[0][next(iter(floors))] == 100
 
 
+async def test_what_a_reward_function_prints_stays_out_of_the_result(tmp_path, monkeypatch, capsys):
+    script(monkeypatch, lambda question: "Good.\nScore: 100")
+    (tmp_path / "mine.py").write_text("def reward(messages, answer, scores):\n    print('noise')\n    return 7")
+    overrides = [f"judge.reward={tmp_path / 'mine.py'}:reward"]
+    result = await judge_responses(tmp_path, "heldout", prompt_rows(3), GREETINGS, overrides=overrides)
+    assert (results.figures(result)[0], capsys.readouterr().out) == ({"reward": 7}, "")
+
+
 def test_a_key_goes_only_to_the_server_that_it_is_for(tmp_path):
     def variables(subject, benchmark, rows, **options):
         config = prepare(subject, Request(benchmark, str(write_rows(tmp_path / "data.jsonl", rows)), **options)).config

@@ -51,7 +51,7 @@ def compare(names: Sequence[str], as_json: bool) -> None:
     found = dict.fromkeys(column for model in models for column in model.scores)
     order = [*BENCHMARKS]
     columns = sorted(found, key=lambda column: order.index(column[0].split()[0]))
-    if any(name == "heldout" for name, _ in columns):
+    if all(("heldout", "reward") in model.scores for model in models):
         columns = [column for column in columns if column != IN_TRAINING]
     headings = {" ".join(column): [column] for column in columns}
     # A run's own reward is no benchmark.

@@ -3,7 +3,7 @@
 import shutil
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager, redirect_stdout, suppress
 from operator import attrgetter
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -31,6 +31,12 @@ FEW_ROWS = 16
 
 
 async def evaluate(subject: Subject, requests: Sequence[Request]) -> list[Result]:
+    # A user's reward function may print, and standard output is for the result.
+    with redirect_stdout(sys.stderr):
+        return await _evaluate(subject, requests)
+
+
+async def _evaluate(subject: Subject, requests: Sequence[Request]) -> list[Result]:
     exams = [prepare(subject, request) for request in requests]
     judged = [exam for exam in exams if exam.needs_judge]
     folder = _make_folder(subject, bool(judged))
@@ -53,6 +59,8 @@ async def evaluate(subject: Subject, requests: Sequence[Request]) -> list[Result
             print(f"Responses and marks: {results.save(folder, found[-1], exam.attempts)}", file=sys.stderr)
     if subject.copy:
         shutil.rmtree(subject.copy, ignore_errors=True)
+        with suppress(OSError):
+            subject.copy.parent.rmdir()
     return found
 
 
