@@ -13,13 +13,14 @@ def by_verdict(tx: Transaction) -> list[Row]:
     """The rewards that a revision had earned before the tutor called it mastered, or not."""
     mastered = (examinations.c.outcome != Outcome.DECLINED).label("mastered")
     earlier = (jobs.c.run_id == examinations.c.run_id) & (jobs.c.prompt_id == examinations.c.prompt_id)
-    earlier &= (jobs.c.revision == examinations.c.revision) & (jobs.c.step < examinations.c.step)
+    # The + 0 makes SQLite look jobs up by prompt, and not by step.
+    earlier &= (jobs.c.revision == examinations.c.revision) & (jobs.c.step + 0 < examinations.c.step)
     means = func.avg(jobs.c.reward_mean).label("mean"), func.avg(jobs.c.reward_std).label("std")
     query = tx.select(examinations, mastered, func.count().label("groups"), *means).join(jobs, earlier)
     query = query.where(
         examinations.c.outcome.not_in([Outcome.FAILED, Outcome.RETIRED]),
         jobs.c.purpose == Purpose.TRAIN,
-        jobs.c.stage == Stage.DONE,
+        jobs.c.reward_mean.is_not(None),
     )
     return tx.rows(query.group_by("mastered").order_by("mastered"))
 

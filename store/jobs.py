@@ -70,7 +70,8 @@ def next_open_step(tx: Transaction, prompt_id: str) -> int:
 def blocking_stage(tx: Transaction) -> Stage | None:
     """What the earliest unfinished step waits for. The learner is to blame only when nothing else is."""
     query = tx.select(jobs, "stage").where(jobs.c.stage.in_(ACTIVE))
-    stage = tx.value(query.order_by(jobs.c.step, jobs.c.stage == Stage.LEARNER, jobs.c.updated_at).limit(1))
+    # The + 0 keeps SQLite from walking through all the finished steps.
+    stage = tx.value(query.order_by(jobs.c.step + 0, jobs.c.stage == Stage.LEARNER, jobs.c.updated_at).limit(1))
     return Stage(stage) if stage else None
 
 

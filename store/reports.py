@@ -157,7 +157,7 @@ def group(tx: Transaction, prompt_id: str, step: int | None) -> Row | None:
 def deepest_prompts(tx: Transaction, limit: int) -> list[Row]:
     """Each prompt's latest revision, for those with the most."""
     table, depth = prompt_revisions, func.max(prompt_revisions.c.revision)
-    training_ids = tx.select(schema.prompts, "prompt_id", split="train")
-    query = tx.select(table, "prompt_id", depth).where(table.c.prompt_id.in_(training_ids)).group_by("prompt_id")
-    deepest = tx.pairs(query.order_by(depth.desc(), func.max(table.c.step), "prompt_id").limit(limit))
+    heldout_ids = tx.select(schema.prompts, "prompt_id", split="heldout")
+    query = tx.select(table, "prompt_id", depth).where(table.c.prompt_id.not_in(heldout_ids)).group_by("prompt_id")
+    deepest = tx.pairs(query.order_by(depth.desc(), "prompt_id").limit(limit))
     return [lineage(tx, prompt_id)[-1] for prompt_id in deepest]

@@ -151,6 +151,7 @@ jobs = _run_table(
     UniqueConstraint("run_id", "prompt_id", "purpose", "epoch", name="jobs_once_an_epoch"),
     Index("jobs_by_stage", "run_id", "stage", "purpose", "step"),
     Index("jobs_by_step", "run_id", "step"),
+    Index("jobs_by_revision", "run_id", "prompt_id", "revision", "purpose", "stage"),
 )
 
 token_payloads = _run_table("token_payloads", *_of_job(), _required("step", Integer), _required("payload", LargeBinary))
@@ -193,6 +194,8 @@ examinations = _run_table(
     Column("response_b", Prose),
     _created_at(),
     UniqueConstraint("run_id", "round", "prompt_id", name="examinations_once_a_round"),
+    Index("examinations_by_prompt", "run_id", "prompt_id", "outcome"),
+    Index("examinations_by_round", "run_id", "round", "outcome", "step"),
 )
 
 batches = _run_table("batches", _key("step", Integer), _required("job_keys", JSON), _required("planned", Integer))

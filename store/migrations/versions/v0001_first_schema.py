@@ -58,10 +58,11 @@ VIEWS = {
                idle_seconds, created_at
         FROM steps
     """,
+    # The + 0 keeps SQLite from reading every job just to have them in order.
     "heldout_rewards": """
-        SELECT run_id, step AS version, max(policy_version) AS sampled_by, count(*) AS prompts,
+        SELECT run_id, step + 0 AS version, max(policy_version) AS sampled_by, count(*) AS prompts,
                count(reward_mean) AS scored, avg(reward_mean) AS reward_mean
-        FROM jobs WHERE purpose = 'evaluate' AND stage IN ('done', 'dropped') GROUP BY run_id, step
+        FROM jobs WHERE purpose = 'evaluate' AND stage IN ('done', 'dropped') GROUP BY run_id, step + 0
     """,
 }
 
@@ -243,6 +244,7 @@ def _create_tables() -> None:
         sa.PrimaryKeyConstraint("run_id", "job_key"),
         sa.UniqueConstraint("run_id", "prompt_id", "purpose", "epoch", name="jobs_once_an_epoch"),
     )
+    op.create_index("jobs_by_revision", "jobs", ["run_id", "prompt_id", "revision", "purpose", "stage"])
     op.create_index("jobs_by_stage", "jobs", ["run_id", "stage", "purpose", "step"])
     op.create_index("jobs_by_step", "jobs", ["run_id", "step"])
     op.create_table(
@@ -285,6 +287,8 @@ def _create_tables() -> None:
         sa.PrimaryKeyConstraint("run_id", "job_key"),
         sa.UniqueConstraint("run_id", "round", "prompt_id", name="examinations_once_a_round"),
     )
+    op.create_index("examinations_by_prompt", "examinations", ["run_id", "prompt_id", "outcome"])
+    op.create_index("examinations_by_round", "examinations", ["run_id", "round", "outcome", "step"])
     op.create_table(
         "responses",
         sa.Column("run_id", sa.Text, nullable=False),
