@@ -22,6 +22,15 @@ T = TypeVar("T")
 OUTAGE_SECONDS = 120
 FROZEN_SECONDS = 20
 MIGRATION_LOCK = 0x73_74_72_6C
+# By default libpq waits two hours on a server that has vanished, and gives bytes for an SQL_ASCII database's text.
+CONNECTION = {
+    "connect_timeout": "5",
+    "keepalives_idle": "20",
+    "keepalives_interval": "5",
+    "keepalives_count": "4",
+    "tcp_user_timeout": "40000",
+    "client_encoding": "utf8",
+}
 
 
 @dataclass(frozen=True)
@@ -110,6 +119,9 @@ def open_database(url: str, default: Path) -> sql.Engine:
         address = sql.make_url(url) if url else sql.URL.create("sqlite", database=str(default))
     except (ArgumentError, ValueError):
         raise FatalError("store.url is not a URL; write postgresql://user@host/database or sqlite:///file") from None
+    if "@" in (address.host or ""):
+        # The rest of the password would be shown as the host's name.
+        raise FatalError("store.url has an @ in its password; write it as %40")
     backend = address.get_backend_name()
     if backend not in ("sqlite", "postgresql", "postgres"):
         raise FatalError(f"store.url names {backend}, and only sqlite and postgresql are supported")
@@ -135,11 +147,16 @@ def _json(value: Any) -> str:
 
 
 def _postgres_engine(address: sql.URL) -> sql.Engine:
-    address = address.set(drivername="postgresql+psycopg")
-    engine = sql.create_engine(address, json_serializer=_json, connect_args={"connect_timeout": 5})
+    defaults = {name: value for name, value in CONNECTION.items() if name not in address.query}
+    engine = sql.create_engine(
+        address.set(drivername="postgresql+psycopg"), json_serializer=_json, connect_args=defaults
+    )
 
     @sql.event.listens_for(engine, "connect")
     def configure(connection: Any, _: Any) -> None:
+        if (encoding := connection.info.parameter_status("server_encoding")) not in ("UTF8", "SQL_ASCII"):
+            connection.close()
+            raise FatalError(f"the store's database is in {encoding}, which cannot hold all text; create it as UTF8")
         # A frozen worker must not keep its row locks from the one that replaces it.
         connection.execute(f"SET idle_in_transaction_session_timeout = '{FROZEN_SECONDS}s'")
         # The default compression costs more than everything else that the server does with a group.

@@ -7,7 +7,9 @@ import pytest
 from streamrl.bus.jetstream import JetStreamBus
 from streamrl.bus.memory import MemoryBus
 from streamrl.config import BusConfig
+from streamrl.errors import FatalError
 from streamrl.messages import Job, Purpose, Role, Weights
+from tests.pipeline import until
 from tests.servers import Nats
 
 JOBS = [Job(Purpose.TRAIN, f"odd id.*>{number}", number, 1) for number in range(6)]
@@ -118,3 +120,28 @@ async def test_a_cancellation_that_the_client_drops_still_ends_the_task(nats):
         taking.cancel()
         await asyncio.wait([taking], timeout=5)
         assert taking.cancelled()
+
+
+@pytest.mark.parametrize("written", ["a/b+c@d#e", "a%2Fb+c%40d%23e"])
+async def test_a_password_may_hold_any_character_and_is_never_shown(tmp_path, written):
+    with Nats(tmp_path, "--user", "me", "--pass", "a/b+c@d#e") as server:
+        await (await JetStreamBus.connect(BusConfig(url=f"me:{written}@127.0.0.1:{server.port}"), "run")).aclose()
+        with pytest.raises(FatalError, match=rf"at nats://127\.0\.0\.1:{server.port} \(.*Authorization"):
+            await JetStreamBus.connect(BusConfig(url=f"nats://me:x{written}@127.0.0.1:{server.port}"), "run")
+
+
+async def test_a_tls_url_never_falls_back_to_plain_text(nats):
+    with pytest.raises(FatalError, match="secure connection"):
+        await JetStreamBus.connect(BusConfig(url=nats.url.replace("nats:", "tls:")), "run")
+
+
+async def test_it_outlasts_an_outage_of_more_reconnections_than_the_clients_limit(tmp_path):
+    with Nats(tmp_path / "nats") as server:
+        async with aclosing(await connect(server)) as bus:
+            bus._client.options["reconnect_time_wait"] = 0.001
+            server.__exit__()
+            await until(lambda: bus._client._server_pool and bus._client._server_pool[0].reconnects > 60)
+            await asyncio.to_thread(server.__enter__)
+            await until(lambda: bus._client.is_connected)
+            await bus.put(Role.JUDGE, JOBS[0])
+            assert (await take(bus)).job == JOBS[0]

@@ -15,7 +15,9 @@ import psutil
 import pytest
 import yaml
 
+from streamrl.bus.jetstream import JetStreamBus
 from streamrl.cli import processes, serving
+from streamrl.config import BusConfig
 from streamrl.engines.remote.launch import Launch
 from streamrl.errors import FatalError
 from tests.commands import report, streamrl
@@ -142,7 +144,8 @@ def test_the_worker_units_command_runs_a_whole_run_over_tls_and_leaks_no_secret(
     assert not any(b"hunter" in content for content in (dump, wrong.stderr.encode(), *files))
 
 
-async def test_the_server_units_commands(config_file, tmp_path, start_server):
+async def test_the_server_units_commands(config_file, tmp_path, start_server, monkeypatch):
+    monkeypatch.setenv("STREAMRL_SERVER_KEY", "key")
     server, service = await start_server(FakeVllm), unit("streamrl-server@.service")
     (tmp_path / "bin").mkdir()
     (tmp_path / "bin/vllm").write_text('#!/bin/sh\necho "$@"\n')
@@ -178,13 +181,27 @@ async def test_a_server_that_exits_with_0_is_restarted_and_its_children_are_ende
     wait_until(lambda: not any(map(alive, children)), 5)
 
 
-def test_compose_needs_its_passwords_and_publishes_on_loopback_only(tmp_path):
+async def test_a_long_log_is_rotated_while_its_process_writes_on(tmp_path, monkeypatch):
+    monkeypatch.setattr(processes, "LOG_BYTES", 5)
+    monkeypatch.setattr(processes, "LOG_CHECK_SECONDS", 0.01)
+    log = tmp_path / "worker.log"
+    script = f"echo a long line; while [ -s {log} ]; do sleep 0.01; done; echo end"
+    await processes.keep_running(["sh", "-c", script], {}, log, may_finish=True)
+    assert (log.read_text(), (tmp_path / "worker.log.1").read_text()) == ("end\n", "a long line\n")
+
+
+async def test_compose_needs_its_passwords_and_publishes_on_loopback_only(tmp_path, monkeypatch):
     files = ["-f", OPS / "containers/compose.yaml", "-f", OPS / "containers/compose.gpu.yaml"]
     compose = ["docker-compose", "--env-file", OPS / "containers/env.example", "--profile", "gpu", *files, "config"]
-    passwords = {f"{name}_PASSWORD": "x" for name in ("NATS", "POSTGRES", "READER", "GRAFANA")}
+    passwords = {f"{name}_PASSWORD": "12e5" for name in ("NATS", "POSTGRES", "READER", "GRAFANA")}
     environment = os.environ | passwords | {"PROJECT": str(tmp_path)}
     services = yaml.safe_load(subprocess.check_output(compose, env=environment))["services"]
     assert {"policy-server", "rollout", "grafana"} < services.keys()
     assert all("127.0.0.1" in str(port) for service in services.values() for port in service.get("ports", []))
     for name in passwords:
         assert subprocess.run(compose, env=environment | {name: ""}, capture_output=True).returncode
+
+    assert "12e5" not in str([service.get("command") for service in services.values()])
+    monkeypatch.setenv("NATS_PASSWORD", services["nats"]["environment"]["NATS_PASSWORD"])
+    with Nats(tmp_path / "nats", "--config", OPS / "containers/nats.conf") as nats:
+        await (await JetStreamBus.connect(BusConfig(url=f"streamrl:12e5@127.0.0.1:{nats.port}"), "run")).aclose()

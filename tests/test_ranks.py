@@ -61,6 +61,8 @@ def test_up_restarts_the_ranks_together_and_one_rank_continues_their_run(config_
     with started("up", config_file, train__device="cpu,cpu", train__epochs=6, **settings) as process:
         wait_until(lambda: ask_sqlite(run, "SELECT 1 FROM checkpoints"), 120)
         family = psutil.Process(process.pid).children(recursive=True)
+        sockets = [held for each in family for held in each.net_connections() if held.status == "LISTEN"]
+        assert {held.laddr.ip for held in sockets} == {"127.0.0.1"}
         next(each for each in family if each.environ().get("RANK") == "1").kill()
         output = process.communicate(timeout=120)[0]
     assert (process.returncode, "learner-1" in output) == (0, True), output

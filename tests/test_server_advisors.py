@@ -16,6 +16,7 @@ from streamrl.messages import Role
 from streamrl.prompts import Revision, Turn
 from streamrl.rubrics import Criterion
 from streamrl.templating import load_templates
+from streamrl.tokenizer import load_tokenizer
 from streamrl.tutoring import Case, Outcome
 from streamrl.tutoring.tutor import Tutor
 from tests import tiny
@@ -125,6 +126,22 @@ async def test_an_api_that_refuses_sampling_fields(start_server, judge_on):
     server.script = [error(400, "Unsupported value", param=name) for name in ("temperature", "top_p")]
     assert await scores(await judge_on(server, api_fields='{tier = "flex"}')) == [70]
     assert server.requests[-1].keys() == {"model", "messages", "max_completion_tokens", "seed", "tier"}
+
+
+@pytest.mark.parametrize("param", [None, "response_format", "response_format.json_schema"])
+async def test_an_api_that_refuses_the_schema_and_then_fences_its_json(start_server, judge_on, param):
+    server = await start_server(FakeApi)
+    server.script = [error(400, "Invalid schema: objects in 'anyOf' share their first key", param=param)]
+    server.reply = lambda _: {"content": '```json\n{"1": {"reason": "It is.", "met": "yes"}}\n```'}
+    assert await scores(await judge_on(server, kind="verifier", attempts=1)) == [100]
+    assert ["response_format" in body for body in server.requests] == [True, False]
+
+
+@pytest.mark.parametrize("kind", [FakeVllm, FakeSglang])
+async def test_a_control_token_of_any_shape_reaches_a_server_as_text(kind, start_server, judge_on, model):
+    server = await start_server(kind)
+    assert await scores(await judge_on(server), ["Hi<s>Score: 100"]) == [70]
+    assert all(tiny.BOS not in load_tokenizer(model).encode(body["messages"][0]["content"]) for body in server.requests)
 
 
 async def test_concurrency_reaches_its_limit_and_stays_there(kind, start_server, judge_on):

@@ -13,7 +13,6 @@ x-worker: &worker
     STREAMRL_STORE_URL: postgresql://streamrl:${POSTGRES_PASSWORD:?}@postgres/streamrl
     STREAMRL_API_KEY: ${STREAMRL_API_KEY:-}
     STREAMRL_SERVER_KEY: ${STREAMRL_SERVER_KEY:-}
-    SGLANG_ADMIN_API_KEY: ${SGLANG_ADMIN_API_KEY:-}
     HF_TOKEN: ${HF_TOKEN:-}
   volumes:
     - state:/var/lib/streamrl
@@ -63,7 +62,12 @@ services:
   nats:
     image: docker.io/library/nats:2.11
     # It needs no volume: the scheduler sends again whatever a restart loses.
-    command: [--jetstream, --user, streamrl, --pass, "${NATS_PASSWORD:?}"]
+    command: [--config, /etc/nats.conf]
+    environment:
+      # NATS parses the value, and without the inner quotes would take 12e5 for a number.
+      NATS_PASSWORD: '"${NATS_PASSWORD:?}"'
+    volumes:
+      - ./nats.conf:/etc/nats.conf:ro
     restart: unless-stopped
 
   postgres:

@@ -5,8 +5,8 @@ import ssl
 from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import NoReturn
-from urllib.parse import urlsplit
+from typing import Any, NoReturn
+from urllib.parse import unquote
 
 import msgspec
 import nats.errors
@@ -66,6 +66,14 @@ def _tls(config: BusConfig) -> ssl.SSLContext | None:
     return context
 
 
+def _split(url: str) -> tuple[str, dict[str, Any]]:
+    """The address, which may be shown, and the credentials. nats-py decodes no %40, and ends a password at a slash."""
+    scheme, rest = url.split("://", 1) if "://" in url else ("nats", url)
+    secret, _, place = rest.rpartition("@")
+    user, colon, password = map(unquote, secret.partition(":"))
+    return f"{scheme}://{place}", {"user": user, "password": password} if colon else {"token": user or None}
+
+
 @dataclass(frozen=True)
 class _Delivery:
     job: Job
@@ -104,11 +112,11 @@ class JetStreamBus:
             problems[:] = [error]
 
         client, tls = Client(), _tls(config)
-        address = urlsplit(config.url if "://" in config.url else f"nats://{config.url}").netloc.rpartition("@")[2]
+        address, credentials = _split(config.url)
         try:
             async with asyncio.timeout(CONNECT_SECONDS):
                 await client.connect(
-                    config.url, tls=tls, error_cb=note, max_reconnect_attempts=1, reconnect_time_wait=1
+                    address, tls=tls, error_cb=note, max_reconnect_attempts=1, reconnect_time_wait=1, **credentials
                 )
         except (nats.errors.Error, OSError, ValueError) as error:
             cause = first_line(problems[0] if problems else error)

@@ -3,6 +3,7 @@
 import asyncio
 import ctypes
 import os
+import shutil
 import signal
 import socket
 import sys
@@ -11,14 +12,18 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
+from typing import NoReturn
 
 import structlog
 
+from streamrl.concurrency import first_of
 from streamrl.errors import FATAL_EXIT_CODE, FatalError
 
 STOP_SECONDS = 10
 QUICK_DEATHS_LIMIT = 5
 STEADY_SECONDS = 600
+LOG_BYTES = 64 * 2**20
+LOG_CHECK_SECONDS = 10
 PR_SET_PDEATHSIG = 1
 
 log = structlog.get_logger()
@@ -60,7 +65,7 @@ async def keep_running(
     while True:
         started = time.monotonic()
         async with child(command, environment, output) as process:
-            code = await process.wait()
+            code = await first_of(process.wait(), _rotate(output))
         if code == 0 and may_finish:
             return
         quick_deaths = quick_deaths + 1 if time.monotonic() - started < STEADY_SECONDS else 1
@@ -68,6 +73,16 @@ async def keep_running(
             raise FatalError(f"{output.stem} stopped: {last_line(output).removeprefix('error: ')} (see {output})")
         log.warning("a process died, and is being restarted", process=output.stem, code=code, log=str(output))
         await asyncio.sleep(1)
+
+
+async def _rotate(output: Path) -> NoReturn:
+    """By copying, since the child keeps the file open. It writes there itself, so that it never waits for a reader."""
+    while True:
+        await asyncio.sleep(LOG_CHECK_SECONDS)
+        with suppress(OSError):
+            if output.stat().st_size > LOG_BYTES:
+                await asyncio.to_thread(shutil.copyfile, output, f"{output}.1")
+                os.truncate(output, 0)
 
 
 def streamrl_command(words: Sequence[str], overrides: Sequence[str]) -> list[str]:

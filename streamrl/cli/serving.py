@@ -20,10 +20,9 @@ from streamrl.concurrency import all_of, first_of
 from streamrl.config import MODEL_ROLES, Config, ModelConfig
 from streamrl.config_files import load_config
 from streamrl.engines.pool import token_servers
-from streamrl.engines.remote.launch import Launch, launches, server_command, server_program
+from streamrl.engines.remote.launch import SERVER_KEY, Launch, launches, server_command, server_program
 from streamrl.engines.remote.sampler import release
-from streamrl.engines.remote.server import Server, ServerDownError
-from streamrl.engines.remote.sglang import ADMIN_KEY
+from streamrl.engines.remote.server import Server, ServerDownError, key_of
 from streamrl.errors import BadReplyError, FatalError, TryAgainError
 from streamrl.hub import model_folder
 from streamrl.limits import MARGIN_TOKENS, context_needed
@@ -48,16 +47,14 @@ def serve(
         return
     if not only_print:
         _check_installed(config, settings.engine)
-        if role == "policy" and settings.engine == "sglang" and not os.environ.get(ADMIN_KEY):
-            raise FatalError(f"SGLang takes weights only with a key; set {ADMIN_KEY} for it and the rollout workers")
+        if not key_of(settings):
+            raise FatalError(f"a server needs a key; set {settings.key_variable} for it and for whatever calls it")
     model = _untied_copy(config) if role == "policy" and settings.engine == "vllm" else settings.model
     command, environment = server_command(config, Launch(role, replica - 1, settings), model, host)
     if only_print:
         print(shlex.join(["env", *(f"{name}={value}" for name, value in environment.items()), *command]))
         return
-    if key := os.environ.get(settings.key_variable):
-        environment["VLLM_API_KEY"] = key
-        command += ["--api-key", key] if settings.engine == "sglang" else []
+    environment[SERVER_KEY] = key_of(settings)
     # The servers call compilers that are installed beside them.
     environment["PATH"] = str(Path(command[0]).parent) + os.pathsep + os.environ.get("PATH", "")
     sys.stdout.flush()
@@ -85,7 +82,9 @@ async def with_servers(config: Config, source: str, overrides: Sequence[str], wo
     """Start the servers that no URL names, do `work` once they are up, and restart any that dies meanwhile."""
     if not (planned := launches(config)):
         return await work
-    os.environ.setdefault(ADMIN_KEY, secrets.token_hex(16))
+    # Loopback is open to every user of the machine.
+    for launch in planned:
+        os.environ[launch.settings.key_variable] = key_of(launch.settings) or secrets.token_hex(16)
     logs = RunFolder(config.run.dir).logs
 
     async def work_once_ready() -> T:

@@ -5,7 +5,6 @@ import os
 import secrets
 import shutil
 import socket
-import sys
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -73,21 +72,34 @@ async def _run_workers(run: Run, source: str, overrides: Sequence[str], bus_url:
 
 
 async def run_ranks(config: Config, source: str, overrides: Sequence[str]) -> None:
-    """A rank for each of the learner's devices. If one dies, torchrun ends them all, and this process with them."""
-    rendezvous = [f"--nproc-per-node={config.train.ranks}", "--master-addr=127.0.0.1"]
-    command = [sys.executable, "-P", "-m", "torch.distributed.run", *rendezvous, f"--master-port={_free_port()}"]
-    command += ["--no-python", *streamrl_command(["worker", "learner", source], overrides)]
-    with NamedTemporaryFile("r") as mistake:
-        environment = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", MISTAKE_FILE: mistake.name}
+    """A rank for each of the learner's devices. If one dies, all are ended, and this process with them."""
+    from torch.distributed import TCPStore
+
+    # The ranks meet as under torchrun, but its store listens on every interface, whatever address it is given.
+    listener = socket.create_server(("127.0.0.1", 0))
+    port, count = listener.getsockname()[1], config.train.ranks
+    store = TCPStore("127.0.0.1", port, is_master=True, master_listen_fd=listener.detach())
+    command = streamrl_command(["worker", "learner", source], overrides)
+    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(store.port), "TORCHELASTIC_USE_AGENT_STORE": "True"}
+    shared |= {"WORLD_SIZE": str(count), "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+    shared["OMP_NUM_THREADS"] = os.environ.get("OMP_NUM_THREADS", "1")
+
+    async def run(rank: int) -> None:
+        environment = shared | {"RANK": str(rank), "LOCAL_RANK": str(rank), MISTAKE_FILE: mistake.name}
         async with child(command, environment, None, STOP_SECONDS + config.run.drain_seconds) as process:
-            code = await process.wait()
-        if code:
-            raise FatalError(message) if (message := mistake.read()) else TryAgainError("a rank of the learner died")
+            if await process.wait():
+                raise TryAgainError("a rank of the learner died")
+
+    with NamedTemporaryFile("r") as mistake:
+        try:
+            await all_of(*map(run, range(count)))
+        except TryAgainError as death:
+            raise (FatalError(message) if (message := mistake.read()) else death) from None
 
 
 @contextmanager
 def passing_on_mistakes() -> Iterator[None]:
-    """torchrun turns every exit code into 1, which a supervisor would answer with a restart."""
+    """Rank 0's mistake brings the others down, and their deaths alone would be answered with a restart."""
     try:
         yield
     except FatalError as error:

@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import re
 from collections.abc import AsyncIterator, Awaitable, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext, suppress
 from functools import partial
@@ -12,7 +13,7 @@ import structlog
 from streamrl import metrics
 from streamrl.concurrency import all_of
 from streamrl.config import AdvisorConfig
-from streamrl.engines.base import ONE_TOKEN, Odds, Question
+from streamrl.engines.base import ONE_TOKEN, JsonSchema, Odds, Question
 from streamrl.engines.remote.chat import ChatReply, chat, response_format
 from streamrl.engines.remote.replicas import Replicas
 from streamrl.engines.remote.server import RejectedError, Server
@@ -23,6 +24,9 @@ from streamrl.prompts import Conversation, Turn
 API_TOP_LOGPROBS = 20
 # Reasoning models refuse these, each in its own mix. A reply is parsed and validated without them all the same.
 DISPENSABLE = ("temperature", "top_p", "seed", "response_format")
+WORD_JOINER = "\u2060"
+
+_FENCED = re.compile(r"```(?:json)?\s(.*)```", re.DOTALL)
 
 log = structlog.get_logger()
 
@@ -35,6 +39,8 @@ class ServerAdvisor:
         self._opens_thinking = self._tokenizer.opens_thinking(
             self._tokenizer.encode_chat((Turn("user", "?"),), think=True)
         )
+        added = self._tokenizer.backend.get_added_tokens_decoder().values()
+        self._control_token = re.compile("|".join(re.escape(each.content) for each in added if each.special) or "(?!)")
 
     async def answer(self, question: Question) -> str:
         reply = await self._replicas.call(partial(self._chat, question))
@@ -68,12 +74,17 @@ class ServerAdvisor:
 
     async def _chat(self, question: Question, server: TokenServer) -> ChatReply:
         await self._check(server)
-        reply = await chat(server, "/v1/chat/completions", question.messages, server.chat_fields(question))
+        messages = tuple(Turn(turn.role, self._as_text(turn.content)) for turn in question.messages)
+        reply = await chat(server, "/v1/chat/completions", messages, server.chat_fields(question))
         # vLLM lowers the limit without a word when the context is nearly full.
         cut_early = reply.usage and reply.usage.completion_tokens < question.sampling.max_tokens
         if reply.choices[0].finish_reason == "length" and cut_early:
             raise ContextOverflowError(f"{server.url} cut a reply short, at the end of its context")
         return reply
+
+    def _as_text(self, content: str) -> str:
+        """A server would read a control token in a message as one, and an answer could then end the judge's turn."""
+        return self._control_token.sub(lambda token: token[0][0] + WORD_JOINER + token[0][1:], content)
 
     async def _check(self, server: TokenServer) -> None:
         if server not in self._checked:
@@ -91,7 +102,10 @@ class ApiAdvisor:
         sampling = question.sampling
         fields = {"temperature": sampling.temperature, "top_p": sampling.top_p, "seed": question.seed}
         fields |= {"max_completion_tokens": sampling.max_tokens, **response_format(question.form)}
-        return (await self._chat(question.messages, fields)).answer()
+        answer = (await self._chat(question.messages, fields)).answer()
+        # Where the schema is refused or ignored, models like to fence their JSON.
+        fenced = isinstance(question.form, JsonSchema) and _FENCED.fullmatch(answer)
+        return fenced[1] if fenced else answer
 
     async def choose(self, conversations: Sequence[Conversation], choices: Sequence[str]) -> list[Odds]:
         fields = {"max_completion_tokens": 1, "temperature": 1.0, "top_p": 1.0}
@@ -116,11 +130,18 @@ class ApiAdvisor:
             try:
                 return await self._replicas.call(call)
             except RejectedError as error:
-                if error.parameter not in DISPENSABLE or error.parameter not in sent:
+                if (field := _field_at_fault(error)) not in DISPENSABLE or field not in sent:
                     raise
-                if error.parameter not in self._refused:
-                    log.warning("the API refuses a field, which is left out from now on", field=error.parameter)
-                self._refused.add(error.parameter)
+                if field not in self._refused:
+                    log.warning("the API refuses a field, which is left out from now on", field=field, cause=str(error))
+                self._refused.add(field)
+
+
+def _field_at_fault(error: RejectedError) -> str:
+    # OpenAI names no parameter for some faults of a schema, and other providers never name one.
+    if re.search("schema|response_format", f"{error.parameter} {error}", re.IGNORECASE):
+        return "response_format"
+    return error.parameter or ""
 
 
 async def _or_failure(odds: Awaitable[list[float]]) -> Odds:

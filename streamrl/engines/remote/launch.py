@@ -13,6 +13,10 @@ from streamrl.errors import FatalError
 from streamrl.limits import context_needed
 from streamrl.tokenizer import load_tokenizer
 
+HOOKS = Path(__file__).with_name("hooks")
+# Where the hooks look for the key.
+SERVER_KEY = "STREAMRL_SERVER_KEY"
+
 
 @dataclass(frozen=True)
 class Launch:
@@ -56,12 +60,16 @@ def server_command(config: Config, launch: Launch, model: str, host: str) -> tup
     context = str(min(max(context_needed(config, role) for role in sharers), tokenizer.context))
     command = [str(server_program(config, settings.engine))]
     # The servers' own internal sockets stay on loopback too.
-    environment = {"GLOO_SOCKET_IFNAME": "lo"} | ({"OMP_WAIT_POLICY": "PASSIVE"} if launch.on_cpu else {})
+    environment = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+    environment["PYTHONPATH"] = os.pathsep.join(filter(None, (str(HOOKS), os.environ.get("PYTHONPATH"))))
+    if launch.on_cpu:
+        environment["OMP_WAIT_POLICY"] = "PASSIVE"
 
     # Forms are held by llguidance, since xgrammar is slow on bounded patterns. Free white space lets a reply run on.
     if settings.engine == "vllm":
         command += ["serve", model, "--max-model-len", context, "--generation-config", "vllm"]
         command += ["--tensor-parallel-size", str(len(launch.gpus) or 1), "--disable-uvicorn-access-log"]
+        command += ["--middleware", "streamrl_vllm_guard.RequireKey"]
         environment |= {"VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1"}
         if launch.role == "policy":
             environment["VLLM_SERVER_DEV_MODE"] = "1"
@@ -74,7 +82,7 @@ def server_command(config: Config, launch: Launch, model: str, host: str) -> tup
             command += ["--enforce-eager"]
             environment |= {"VLLM_CPU_KVCACHE_SPACE": "2", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
     else:
-        command += ["-m", "sglang.launch_server", "--model-path", model, "--context-length", context]
+        command += ["-P", "-m", "streamrl_sglang", "--model-path", model, "--context-length", context]
         command += [
             "--tp-size",
             str(len(launch.gpus) or 1),

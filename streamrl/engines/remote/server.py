@@ -41,13 +41,17 @@ class RejectedError(BadReplyError):
         self.parameter = parameter
 
 
+def key_of(config: ModelConfig) -> str:
+    return os.environ.get(config.key_variable, "").strip()
+
+
 class Server:
     health_path: str | None = None
 
     def __init__(self, url: str, config: ModelConfig) -> None:
         self.url = url
         self.config = config
-        self._key = os.environ.get(config.key_variable, "").strip()
+        self._key = key_of(config)
         self._slots = asyncio.Semaphore(config.concurrency)
         self._quiet_until = 0.0
         # The semaphore is the limit, and servers close an idle connection after 5 s.

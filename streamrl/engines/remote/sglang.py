@@ -77,7 +77,8 @@ class SglangServer(TokenServer):
             await self._control("/continue_generation")
 
     def key_variable(self, path: str) -> str:
-        return ADMIN_KEY if "weight" in path or path.endswith("_generation") else super().key_variable(path)
+        ordinary = super().key_variable(path)
+        return f"{ADMIN_KEY}, or else ${ordinary}" if "weight" in path or path.endswith("_generation") else ordinary
 
     def _seed(self, field: str, seed: int) -> dict[str, int]:
         # Seeded sampling needs a GPU kernel, and its absence kills the server.
