@@ -102,7 +102,7 @@ async def test_doctor_says_what_to_change(start_server, configure):
     bus = f"nats://127.0.0.1:{free_port()}"
     config = configure(**on_servers("policy", policy), **on_servers("judge", advisor), **SMALL, bus__url=bus)
     found = await failures(config)
-    assert found.keys() == {"broker", "tutor context", "weight update", "judge", "tutor"}
+    assert found.keys() == {"broker", "tutor context", "writer context", "weight update", "judge", "tutor"}
     assert "tutor.max_tokens" in found["tutor context"]
     assert "tied output head" in found["weight update"]
     assert "STREAMRL_SERVER_KEY" in found["judge"]
@@ -138,4 +138,4 @@ async def test_doctor_leaves_a_training_server_alone(start_server, configure):
 
 async def test_doctor_on_the_command_line_with_local_engines(config_file):
     result = await asyncio.to_thread(streamrl, "doctor", config_file, "--json", **SMALL)
-    assert [finding["ok"] for finding in json.loads(result.stdout)] == [True] * 11
+    assert [finding["ok"] for finding in json.loads(result.stdout)] == [True] * 12
