@@ -73,7 +73,7 @@ async def _run_workers(run: Run, source: str, overrides: Sequence[str], bus_url:
 
 async def run_ranks(config: Config, source: str, overrides: Sequence[str]) -> None:
     """A rank for each of the learner's devices. If one dies, all are ended, and this process with them."""
-    from torch.distributed import TCPStore
+    from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
     # The ranks meet as under torchrun, but its store listens on every interface, whatever address it is given.
     listener = socket.create_server(("127.0.0.1", 0))
