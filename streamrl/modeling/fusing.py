@@ -20,6 +20,8 @@ GRAPHS_A_FUNCTION = 32
 def fused(function: F, backend: Any = "inductor") -> F:
     torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, GRAPHS_A_FUNCTION)
     torch._dynamo.config.specialize_float = True
+    # While one GPU's thread compiles, torch takes every thread to be tracing. The others then run uncompiled.
+    torch._dynamo.config.error_on_nested_fx_trace = False
     return cast(F, torch.compile(function, dynamic=True, backend=backend))
 
 
