@@ -24,6 +24,12 @@ class Identity(msgspec.Struct, frozen=True):
     run_id: str
     store_url: str
     """Without its password. Empty for the folder's own database."""
+    machine: str
+    """The boot id of the last scheduler's machine, which its containers share."""
+
+
+def this_machine() -> str:
+    return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
 
 
 class Shelf:

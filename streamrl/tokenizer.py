@@ -40,7 +40,7 @@ class Tokenizer:
         for ids in (config.get("eos_token_id"), generation.get("eos_token_id"), self._tokenizer.eos_token_id):
             self.stop_ids |= set(ids if isinstance(ids, list) else [ids]) - {None}
         special = [token.content for token in self._tokenizer.added_tokens_decoder.values() if token.special]
-        self._control_token = re.compile("|".join(map(re.escape, special)) or "(?!)")
+        self.control_token = re.compile("|".join(map(re.escape, special)) or "(?!)")
 
     def encode_chat(self, messages: Conversation, *, think: bool) -> list[int]:
         return self.encode_chats([messages], think=think)[0]
@@ -56,7 +56,7 @@ class Tokenizer:
         ]
 
     def _render(self, messages: Conversation, think: bool) -> str:
-        turns = [{"role": turn.role, "content": self._control_token.sub(_cut, turn.content)} for turn in messages]
+        turns = [{"role": turn.role, "content": self.control_token.sub(_cut, turn.content)} for turn in messages]
         text = str(
             self._tokenizer.apply_chat_template(
                 turns, tokenize=False, add_generation_prompt=True, enable_thinking=think

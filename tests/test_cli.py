@@ -43,7 +43,7 @@ def test_train_then_status_lineage_and_export(config_file, model, tmp_path):
 
     [deepest] = report("lineage", run, "--limit", 1)
     assert [row["revision"] for row in report("lineage", run, deepest["prompt_id"])] == [0, 1]
-    assert one_line(deepest["constraint_text"]) in output
+    assert one_line(deepest["constraint_text"], 1000) in output
     assert "revision 1" in streamrl("lineage", run, deepest["prompt_id"]).stdout
     assert deepest["prompt_id"] in streamrl("lineage", run).stdout
 
@@ -109,6 +109,7 @@ def test_up_serves_metrics_and_outlives_any_process(config_file, tmp_path):
         ("up {} --set bus.url=nats://me:hunter2@127.0.0.1:PORT", "cannot reach NATS at 127.0.0.1"),
         ("train {} --set store.url=postgresql://me:hunter2@127.0.0.1:PORT/x", "cannot open the store"),
         ("worker judge {}", "set bus.url"),
+        ("worker judge {} --set bus.url=nats://localhost --set judge.engine=vllm --set judge.device=cpu", "SERVER_KEY"),
         ("status .", "not a run's folder"),
     ],
 )

@@ -6,6 +6,7 @@ import pytest
 
 from streamrl.errors import FatalError, TryAgainError
 from streamrl.messages import Role
+from streamrl.workers import run as opening
 from streamrl.workers import run as run_module
 from streamrl.workers.run import join_run, open_run
 from tests import tiny
@@ -59,3 +60,12 @@ async def test_workers_leave_when_the_scheduler_resumes_with_other_settings(conf
     open_run(configure(train__epochs=3))
     with pytest.raises(TryAgainError, match="start this worker again"):
         await working
+
+
+def test_a_worker_on_another_machine_never_opens_sqlite(configure, monkeypatch):
+    run_id = open_run(configure()).store.run_id
+    assert opening.join_run(configure()).store.run_id == run_id
+    monkeypatch.setattr(opening, "JOIN_SECONDS", 0)
+    monkeypatch.setattr(opening, "this_machine", lambda: "another")
+    with pytest.raises(FatalError, match="one machine only"):
+        opening.join_run(configure())

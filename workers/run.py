@@ -18,7 +18,7 @@ from streamrl.errors import FatalError
 from streamrl.hub import model_folder
 from streamrl.plan import Plan
 from streamrl.plugins import is_function, load_function
-from streamrl.run_folder import Identity, RunFolder
+from streamrl.run_folder import Identity, RunFolder, this_machine
 from streamrl.seeds import digest
 from streamrl.store import history, importing, jobs, runs, training
 from streamrl.store.database import Store, Transaction, open_database, public_url
@@ -62,7 +62,7 @@ def open_run(config: Config) -> Run:
             registered = runs.find(tx)
         if not registered and folder.weights.path.exists():
             raise FatalError(f"{folder.path} holds a run that is not in {public_url(engine)}; restore its store.url")
-        folder.write_identity(Identity(store.run_id, public_url(engine) if config.store.url else ""))
+        folder.write_identity(Identity(store.run_id, public_url(engine) if config.store.url else "", this_machine()))
         if not registered:
             _register(store, config, settings)
         with store.transaction(write=True) as tx:
@@ -94,6 +94,9 @@ class _NotOpenError(FatalError):
 def _join(config: Config, folder: RunFolder, settings: Settings, templates: dict[str, PromptTemplate]) -> Run:
     if not (identity := folder.read_identity()):
         raise _NotOpenError(f"no scheduler has opened a run in {folder.path}; every worker needs the same run.dir")
+    if identity.machine != this_machine() and not config.store.url.startswith("postgres"):
+        # Its locks and shared memory do not cross a network file system, and it would be corrupted.
+        raise _NotOpenError("SQLite works on one machine only, and the scheduler is not on this one; set store.url")
     with FileLock(folder.locks / "setup.lock"):
         store = Store(open_database(config.store.url, folder.database), identity.run_id)
         with store.transaction() as tx:

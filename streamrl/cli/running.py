@@ -22,7 +22,7 @@ from streamrl.concurrency import first_of
 from streamrl.config import MODEL_ROLES, Config
 from streamrl.config_files import load_config
 from streamrl.engines.pool import Engines
-from streamrl.engines.remote.server import ServerDownError
+from streamrl.engines.remote.server import ServerDownError, key_of
 from streamrl.errors import FatalError, first_line
 from streamrl.hub import model_folder
 from streamrl.messages import Role
@@ -63,6 +63,11 @@ async def worker(role: Role, source: str, overrides: Sequence[str]) -> None:
 
 
 async def _work_as(role: Role, config: Config) -> None:
+    used = {Role.ROLLOUT: [config.policy], Role.JUDGE: [config.judge], Role.TUTOR: [config.tutor, config.writer]}
+    for settings in used.get(role, ()):
+        # Refused by the server later, this worker would stop the whole run.
+        if settings.starts_servers and not key_of(settings):
+            raise FatalError(f"{settings.key_variable} is not set; give this worker the key that its servers have")
     await _check_bus(config)
     run = await asyncio.to_thread(open_run if role is Role.SCHEDULER else join_run, config)
     SHIFT.drain_seconds = config.run.drain_seconds
@@ -100,7 +105,7 @@ def until_stopped(command: Coroutine[Any, Any, object]) -> None:
 
         try:
             if isinstance(received := await first_of(command, signalled()), signal.Signals):
-                terminal.exit_now(128 + received, "Stopped. The same command carries on.")
+                terminal.exit_now(128 + received, "Stopped. Nothing that was saved is lost.")
         except FatalError as error:
             terminal.exit_now(error.exit_code, f"error: {error}")
         except Exception as error:

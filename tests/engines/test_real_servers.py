@@ -43,7 +43,7 @@ def settings(request, tmp_path):
 def test_doctor_passes(settings):
     findings = json.loads(streamrl("doctor", "paper", "--json", **settings).stdout)
     print(*findings, sep="\n")
-    assert [finding["ok"] for finding in findings] == [True] * 11
+    assert [finding["ok"] for finding in findings] == [True] * 12
 
 
 def test_up_trains_through_a_restart_of_the_policy_server(settings):

@@ -39,8 +39,6 @@ class ServerAdvisor:
         self._opens_thinking = self._tokenizer.opens_thinking(
             self._tokenizer.encode_chat((Turn("user", "?"),), think=True)
         )
-        added = self._tokenizer.backend.get_added_tokens_decoder().values()
-        self._control_token = re.compile("|".join(re.escape(each.content) for each in added if each.special) or "(?!)")
 
     async def answer(self, question: Question) -> str:
         reply = await self._replicas.call(partial(self._chat, question))
@@ -84,7 +82,7 @@ class ServerAdvisor:
 
     def _as_text(self, content: str) -> str:
         """A server would read a control token in a message as one, and an answer could then end the judge's turn."""
-        return self._control_token.sub(lambda token: token[0][0] + WORD_JOINER + token[0][1:], content)
+        return self._tokenizer.control_token.sub(lambda token: token[0][0] + WORD_JOINER + token[0][1:], content)
 
     async def _check(self, server: TokenServer) -> None:
         if server not in self._checked:
