@@ -24,15 +24,13 @@ from streamrl.diagnostics.figures import Finding, worst
 from streamrl.diagnostics.judge_check import grade_samples
 from streamrl.diagnostics.judge_report import judge_figures, judge_findings
 from streamrl.diagnostics.samples import Sample, labelled_prompts, own_prompts
-from streamrl.diagnostics.tutor_check import Examined, asks_about_mastery, examine_samples, needs_judge
+from streamrl.diagnostics.tutor_check import Examined, asks_about_mastery, examine_samples, roles_needed
 from streamrl.diagnostics.tutor_report import tutor_figures, tutor_findings
 from streamrl.engines.pool import Engines
 from streamrl.errors import FatalError
 
 T = TypeVar("T")
 
-# After any other edit, the rubric may have to be written again.
-KEEP_RUBRIC = ("append", "append_checked", "reset", "rubric")
 MARKS = {"ok": ("ok", None), "unclear": ("?", "yellow"), "fail": ("FAIL", "red")}
 
 
@@ -56,7 +54,8 @@ async def check_judge(request: Request, skip: Collection[str]) -> None:
     config = request.config()
     # A server for the logit judge has no room for the reasoning judge's replies.
     roomy = ["judge.kind=reasoning"] if config.judge.kind == "logit" and "second-judge" not in skip else []
-    bench, groups = await _run(request, {"judge"}, roomy, lambda bench, samples: grade_samples(bench, samples, skip))
+    roles = {"judge"} if request.labelled else {"judge", "policy"}
+    bench, groups = await _run(request, roles, roomy, lambda bench, samples: grade_samples(bench, samples, skip))
     figures = judge_figures(groups)
     findings = [bench.sample_finding(len(groups)), *judge_findings(config.judge, groups, figures)]
     _report(request, "reward", findings, {"figures": figures, "left_out": bench.left_out, "prompts": groups})
@@ -66,10 +65,7 @@ async def check_tutor(request: Request) -> None:
     tutor = request.config().tutor
     if tutor.trigger == "none":
         raise FatalError("tutor.trigger is none, so the tutor does nothing; pass --set tutor.trigger=pairwise")
-    roles = {"tutor", "judge"} if needs_judge(tutor, bool(request.labelled)) else {"tutor"}
-    if tutor.edit not in KEEP_RUBRIC:
-        roles.add("writer")
-    bench, groups = await _run(request, roles, [], examine_samples)
+    bench, groups = await _run(request, roles_needed(tutor, bool(request.labelled)), [], examine_samples)
     figures = tutor_figures(groups)
     findings = [bench.sample_finding(len(groups)), *tutor_findings(groups, figures, asks_about_mastery(tutor))]
     for group in () if request.as_json else groups:
@@ -87,8 +83,6 @@ async def _run(
         samples = await asyncio.to_thread(labelled_prompts, source, request.prompts, config.run.seed)
     else:
         samples = await asyncio.to_thread(own_prompts, config, request.prompts)
-    if not request.labelled:
-        roles = roles | {"policy"}
     if not all(sample.rubric for sample in samples):
         roles = roles | {"writer"}
 

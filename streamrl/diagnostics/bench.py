@@ -63,17 +63,21 @@ class Bench:
             raise FatalError(f"no prompt could be checked: {next(iter(self.left_out.values()))}")
         return [results[sample.id] for sample in samples if sample.id in results]
 
+    async def with_rubric(self, sample: Sample) -> Sample:
+        if sample.rubric:
+            return sample
+        writer, template = self.config.writer, self.templates["rubric"]
+        advisor, seed = await self.engines.advisor(writer), self.seed("rubric", sample)
+        return replace(sample, rubric=await write_rubric(advisor, writer, template, sample.messages, seed))
+
     async def complete(self, sample: Sample) -> Sample:
-        """With a rubric and answers, which the writer and the policy supply where they are missing."""
-        if not sample.rubric:
-            writer, template = self.config.writer, self.templates["rubric"]
-            advisor, seed = await self.engines.advisor(writer), self.seed("rubric", sample)
-            sample = replace(sample, rubric=await write_rubric(advisor, writer, template, sample.messages, seed))
-        if not sample.answers:
-            group = await all_of(*(self._answer(sample, number) for number in range(self.config.sampling.group_size)))
-            answers, truncated = zip(*group, strict=True)
-            sample = replace(sample, answers=answers, truncated=truncated)
-        return sample
+        """With a rubric, and with the policy's answers if it has none."""
+        sample = await self.with_rubric(sample)
+        if sample.answers:
+            return sample
+        group = await all_of(*(self._answer(sample, number) for number in range(self.config.sampling.group_size)))
+        answers, truncated = zip(*group, strict=True)
+        return replace(sample, answers=answers, truncated=truncated)
 
     async def _answer(self, sample: Sample, number: int) -> tuple[str, bool]:
         # Asked as a frozen model, so that no server is claimed or given weights.

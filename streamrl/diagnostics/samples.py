@@ -95,7 +95,11 @@ def _parse(name: str, raw: Row) -> Sample:
         raise ValueError("a label must be a finite number")
     # A lone surrogate would otherwise be found by a tokenizer, long after the start.
     msgspec.json.encode(answers)
-    prompt = to_prompt(row if row.keys() & PROMPT_FIELDS else row | {"prompt": row.get("input")})
+    if not row.keys() & PROMPT_FIELDS:
+        if not row.get("input"):
+            raise ValueError(f"there is no prompt; {FORMS}")
+        row["prompt"] = row["input"]
+    prompt = to_prompt(row)
     return Sample(name, prompt.messages, prompt.rubric or (), tuple(map(strip_thinking, answers)), labels=labels)
 
 

@@ -33,7 +33,18 @@ def asks_about_mastery(config: TutorConfig) -> bool:
     return config.trigger == "pairwise" and config.edit != "rubric"
 
 
-def needs_judge(config: TutorConfig, labelled: bool) -> bool:
+def roles_needed(config: TutorConfig, labelled: bool) -> set[str]:
+    needed = {
+        "tutor": True,
+        "policy": not labelled and config.trigger not in WITHOUT_ROLLOUTS,
+        "judge": _needs_judge(config, labelled),
+        # After any other edit, the rubric may have to be written again.
+        "writer": config.edit not in ("append", "append_checked", "reset", "rubric"),
+    }
+    return {role for role, is_needed in needed.items() if is_needed}
+
+
+def _needs_judge(config: TutorConfig, labelled: bool) -> bool:
     reads_rewards = config.trigger not in (*WITHOUT_ROLLOUTS, "pairwise")
     return reads_rewards or (asks_about_mastery(config) and not labelled)
 
@@ -42,7 +53,8 @@ async def examine_samples(bench: Bench, samples: Sequence[Sample]) -> list[Exami
     config = bench.config
     tutor, grader = Tutor(config, bench.templates, bench.engines), Grader(config.judge, bench.templates, bench.engines)
     # Each prompt may borrow from the next, so all answers come first.
-    samples = await bench.each("Preparing", samples, bench.complete, config.policy.jobs)
+    prepare = bench.with_rubric if config.tutor.trigger in WITHOUT_ROLLOUTS else bench.complete
+    samples = await bench.each("Preparing", samples, prepare, config.policy.jobs)
     position = {sample.id: index for index, sample in enumerate(samples)}
     labels = {label for sample in samples for label in sample.labels}
 
@@ -51,7 +63,7 @@ async def examine_samples(bench: Bench, samples: Sequence[Sample]) -> list[Exami
         lender = samples[(index + 1) % len(samples)]
         borrowed = lender.answers[:2] if asks_about_mastery(config.tutor) and lender is not sample else ()
         rewards: list[float | None] = []
-        if needs_judge(config.tutor, bool(labels)):
+        if _needs_judge(config.tutor, bool(labels)):
             answers, truncated = sample.answers + borrowed, sample.truncated + lender.truncated[: len(borrowed)]
             seed = bench.seed("grade", sample)
             rewards = (await grader.grade(sample.messages, sample.rubric, answers, seed, truncated)).rewards

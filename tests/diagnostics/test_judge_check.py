@@ -202,6 +202,7 @@ def test_responses_group_by_prompt_and_a_spreadsheet_reads_the_same(tmp_path):
     [
         ({"input": "Q", "output_1": "a", "output_2": "b", "label": 0}, "must be 1 or 2"),
         ({"input": "Q", "output_1": "a", "label": 1}, "output_2"),
+        ({"question": "Q", "output_1": "a", "output_2": "b", "label": 1}, "no prompt; a row has input"),
         ({"prompt": "Q", "response": "b", "label": "good"}, r"\$\.label"),
         ({"prompt": "Q", "response": "b", "label": "inf"}, "finite"),
         ({"prompt": "Q", "response": "a", "label": 0}, "line 1 has the same text with another label"),

@@ -81,7 +81,7 @@ async def test_another_trigger_shows_its_edits_as_plain_text_and_tries_no_pairs(
     assert text.count(" is always)\n    + Also, name a \ufffd[31mriver.\n       25  Does the") == 2
     assert "2 of 2 (100%) prompts would be modified" in text
     assert "equally bad" not in text
-    assert advisor.judged == []
+    assert len(advisor.questions) == 2
     with pytest.raises(FatalError, match=r"tutor\.trigger is none"):
         await run_check("tutor", advisor, tutor__trigger="none")
 
