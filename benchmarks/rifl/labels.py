@@ -31,6 +31,8 @@ RUN_TOPICS = ("walking", "juggling", "pottery", "sailing", "skiing", "sewing", "
 SAMPLING = Sampling(max_tokens=24, temperature=1.0, top_p=1.0, top_k=20)
 MULTI_TURN_SHARE = 0.15
 NO_COMMA = "Is it free of commas?"
+ORDINARY_CASE = "Is it in mixed case?"
+EASY_ROWS, EASY_WORDS = 180, 9
 
 
 def conversation(topic, request, multi_turn):
@@ -47,7 +49,7 @@ def long_words(text):
     return [word for word in words_of(text) if len(word) > 3 and word.islower()]
 
 
-def labels_for(response, elsewhere, randomness):
+def hard_labels(response, elsewhere, randomness):
     """Four kinds. A word comes from this response or from another, at even odds, so it gives no label away."""
     comma, last = re.search(r"\w*,", response), words_of(response)[-1]
     yield NO_COMMA, f"It has one at {comma[0]}" if comma else "It has none.", not comma
@@ -60,14 +62,31 @@ def labels_for(response, elsewhere, randomness):
     yield f"Is its last word {ending}?", f"Its last word is {last}.", ending == last
 
 
-def labelled_rows(answered):
+def hard_rows(answered):
     randomness = random.Random(1)
     answered = [(messages, response) for messages, response in answered if long_words(response)]
     for messages, response in answered:
-        labels = list(labels_for(response, randomness.choice(answered)[1], randomness))
+        labels = list(hard_labels(response, randomness.choice(answered)[1], randomness))
         chosen = randomness.sample(labels, randomness.choice([2, 3, 4]))
-        labels = [{"criterion": criterion, "reason": reason, "met": met} for criterion, reason, met in chosen]
-        yield {"prompt": messages, "response": response, "labels": labels}
+        yield labelled(messages, response, chosen)
+
+
+def easy_rows(answered):
+    """Two questions on a response's first words, half of which are put in capitals."""
+    randomness = random.Random(2)
+    for messages, whole in [each for each in answered if long_words(each[1])][:EASY_ROWS]:
+        response = randomness.choice([str, str.upper])(" ".join(whole.split()[:EASY_WORDS]))
+        comma, capitals = "," in response, response.isupper()
+        labels = [
+            (NO_COMMA, "It has a comma, so no." if comma else "It has no comma, so yes.", not comma),
+            (ORDINARY_CASE, "Its case is upper, so no." if capitals else "Its case is mixed, so yes.", not capitals),
+        ]
+        yield labelled(messages, response, randomness.sample(labels, 2))
+
+
+def labelled(messages, response, labels):
+    labels = [{"criterion": criterion, "reason": reason, "met": met} for criterion, reason, met in labels]
+    return {"prompt": messages, "response": response, "labels": labels}
 
 
 async def answer_prompts():
@@ -87,16 +106,17 @@ async def answer_prompts():
 def run_rows():
     """No criterion has a check, so every score is the verifier's."""
     for topic in RUN_TOPICS:
-        rubric = [{"criterion": text, "weight": 100} for text in (NO_COMMA, f"Does it use the word {topic}?")]
+        rubric = [{"criterion": text, "weight": 100} for text in (NO_COMMA, ORDINARY_CASE)]
         yield {"prompt": conversation(topic, "Give a short tip on {}. No commas.", True), "rubric": rubric}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path, help="gets labels.jsonl and multi_turn.jsonl")
+    parser.add_argument("folder", type=Path, help="gets easy.jsonl, hard.jsonl and multi_turn.jsonl")
     folder = parser.parse_args().folder
     folder.mkdir(parents=True, exist_ok=True)
-    for name, rows in {"labels": labelled_rows(asyncio.run(answer_prompts())), "multi_turn": run_rows()}.items():
+    answered = asyncio.run(answer_prompts())
+    for name, rows in {"easy": easy_rows(answered), "hard": hard_rows(answered), "multi_turn": run_rows()}.items():
         (folder / f"{name}.jsonl").write_bytes(msgspec.json.Encoder().encode_lines(rows))
 
 

@@ -97,9 +97,10 @@ async def _reinforce(stages: Stages, start: Path, prompts: Sequence[Prompt]) -> 
         settings |= {"data.max_prompt_tokens": max(map(len, requests)), "sampling.max_tokens": config.judge.max_tokens}
         settings |= {"policy.model": start, "policy.thinking": "false", "tutor.trigger": "none"}
         settings |= {"judge.guards": "false", "judge.reward": "fractional"}
-        # No other model is ever asked, so none may start a server.
+        # No other model is ever asked, so none may start a server or warn of its context.
         for role in set(MODEL_ROLES) - {"policy"}:
             settings |= {f"{role}.model": start, f"{role}.engine": "local", f"{role}.urls": "", f"{role}.device": "cpu"}
+            settings[f"{role}.max_tokens"] = 1
         free_memory()
         command = running.up if "," in config.train.device else running.train
         await command(stages.source, [*stages.overrides, *(f"{key}={value}" for key, value in settings.items())])
