@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import msgspec
+from filelock import FileLock, Timeout
 
 from streamrl.errors import FatalError
 
@@ -86,6 +87,21 @@ class RunFolder:
         _sync(draft)
         draft.replace(self._identity_file)
         _sync(self.path)
+
+
+@contextmanager
+def alone_in(place: Path, lock_file: Path) -> Iterator[None]:
+    lock = FileLock(lock_file, blocking=False)
+    try:
+        lock.acquire()
+    except Timeout:
+        raise FatalError(f"{place} is in use by another streamrl command") from None
+    except OSError as error:
+        raise FatalError(f"cannot write to {place}: {error.strerror}") from None
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 def _sync(path: Path) -> None:

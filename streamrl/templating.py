@@ -57,11 +57,15 @@ def load_templates(folder: str = "") -> dict[str, PromptTemplate]:
     for path in Path(folder).glob("*.jinja") if folder else ():
         if path.stem not in templates:
             raise FatalError(f"{path} replaces no template; {suggest(path.stem, templates)}")
-        replacement, known = read_template(path), templates[path.stem].variables
-        if unknown := min(replacement.variables - known, default=None):
-            raise FatalError(f"{path} uses the unknown variable {unknown}; {suggest(unknown, known)}")
-        templates[path.stem] = replacement
+        templates[path.stem] = read_replacement(path, templates[path.stem])
     return templates
+
+
+def read_replacement(path: Path, original: PromptTemplate) -> PromptTemplate:
+    replacement = read_template(path)
+    if unknown := min(replacement.variables - original.variables, default=None):
+        raise FatalError(f"{path} uses the unknown variable {unknown}; {suggest(unknown, original.variables)}")
+    return replacement
 
 
 def read_template(path: Path) -> PromptTemplate:

@@ -186,7 +186,7 @@ def test_a_key_goes_only_to_the_server_that_it_is_for(tmp_path):
 async def test_a_silent_judge_is_given_up_on(tmp_path, monkeypatch):
     script(monkeypatch, lambda question: asyncio.Event().wait())
     with pytest.raises(FatalError, match="gave no reply"):
-        await judge_responses(tmp_path, "infobench", infobench_rows(3), GREETINGS, overrides=["run.stall_seconds=0.01"])
+        await judge_responses(tmp_path, "infobench", infobench_rows(3), GREETINGS, overrides=["run.job_seconds=0.01"])
 
 
 async def test_a_users_template_replaces_ours_and_an_answer_stays_text(tmp_path, monkeypatch):

@@ -177,7 +177,7 @@ async def test_replies_outlive_a_crash_and_a_torn_line(tmp_path):
         return await asyncio.Future() if key == hangs else key * 2
 
     async def keep(hangs, seconds):
-        return await kept_replies(file, str, {key: partial(call, key, hangs) for key in "abc"}, 1, seconds, id)
+        return await kept_replies(file, str, {key: partial(call, key, hangs) for key in "abc"}, 1, seconds, max)
 
     with pytest.raises(TryAgainError, match=r"run\.job_seconds"):
         await keep("c", 0.2)

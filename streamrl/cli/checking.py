@@ -3,7 +3,6 @@
 import asyncio
 import secrets
 import shutil
-import sys
 import tempfile
 from collections.abc import Awaitable, Callable, Collection, Sequence
 from contextlib import aclosing
@@ -11,13 +10,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from msgspec.structs import replace
-from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress
-
 from streamrl.cli import serving
+from streamrl.cli.bars import progress_bar
 from streamrl.cli.terminal import one_line, print_json, say
-from streamrl.config import MODEL_ROLES, Config
+from streamrl.config import Config
 from streamrl.config_files import data_source, load_config
 from streamrl.diagnostics.bench import Bench
 from streamrl.diagnostics.figures import Finding, worst
@@ -88,35 +84,16 @@ async def _run(
 
     async def on_the_bench() -> tuple[Bench, T]:
         async with aclosing(Engines()) as engines:
-            with _Progress() as progress:
-                bench = Bench(config, engines, progress.show)
-                return bench, await work(bench, samples)
+            bench = Bench(config, engines, progress_bar)
+            return bench, await work(bench, samples)
 
     # Servers keep their logs in run.dir, so they are given another. It stays after a failure, for those logs.
     scratch = Path(tempfile.gettempdir(), f"streamrl-check-{secrets.token_hex(8)}")
     changes = [*for_servers, f"run.dir={scratch}"]
-    served = request.config(*changes)
-    idle = {role: replace(getattr(served, role), engine="local") for role in MODEL_ROLES if role not in roles}
-    served = replace(served, **idle)
-    await serving.check_servers(served)
-    result = await serving.with_servers(served, request.source, request.settings(*changes), on_the_bench())
+    served, overrides = request.config(*changes), request.settings(*changes)
+    result = await serving.with_servers_of(roles, served, request.source, overrides, on_the_bench())
     shutil.rmtree(scratch, ignore_errors=True)
     return result
-
-
-class _Progress(Progress):
-    """On stderr, so that the report can be piped. Without a terminal it is a line for each tenth."""
-
-    def __init__(self) -> None:
-        console = Console(stderr=True)
-        columns = *Progress.get_default_columns(), MofNCompleteColumn()
-        super().__init__(*columns, console=console, transient=True, disable=not console.is_terminal)
-        self._bar = self.add_task("")
-
-    def show(self, stage: str, done: int, total: int) -> None:
-        self.update(self._bar, description=stage, completed=done, total=total)
-        if self.disable and done * 10 // total > (done - 1) * 10 // total:
-            print(f"{stage}: {done} of {total} prompts", file=sys.stderr)
 
 
 def _show_edits(group: Examined) -> None:

@@ -2,17 +2,16 @@
 
 import shutil
 import sys
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager, redirect_stdout, suppress
+from collections.abc import Mapping, Sequence
+from contextlib import closing, redirect_stdout, suppress
 from operator import attrgetter
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Literal
 
 from msgspec.structs import asdict
-from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress
 
+from streamrl.cli.bars import progress_bar
 from streamrl.cli.exams import REWARD, Request, Subject, prepare
 from streamrl.cli.tables import print_table
 from streamrl.cli.terminal import number, one_line, print_json, say
@@ -92,7 +91,7 @@ async def _run(role: Literal["policy", "judge"], exams: Sequence[Exam], folder: 
     async def work(model: Advisor | None) -> None:
         with closing(Memo(folder and folder / "replies.db", getattr(exams[0].config, role), model)) as memo:
             for exam in exams:
-                with _progress(f"{exam.benchmark.name}: {verb}") as progress:
+                with progress_bar(f"{exam.benchmark.name}: {verb}") as progress:
                     await phase(exam, memo, progress)
 
     with suppress(NotRememberedError):
@@ -109,22 +108,6 @@ async def _run(role: Literal["policy", "judge"], exams: Sequence[Exam], folder: 
             file=sys.stderr,
         )
     await with_model(config, role, folder or Path(), work)
-
-
-@contextmanager
-def _progress(title: str) -> Iterator[runner.Progress]:
-    """On standard error: a bar on a terminal, and elsewhere a line for each tenth that takes a while."""
-    errors = Console(stderr=True)
-    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    with Progress(*columns, console=errors, transient=True, disable=not errors.is_terminal) as bar:
-        task = bar.add_task(title, total=None)
-
-        def update(done: int, total: int) -> None:
-            bar.update(task, completed=done, total=total)
-            if not errors.is_terminal and (10 * done) % total < 10 and (bar.tasks[0].elapsed or 0) > 5:
-                print(f"{title} {done}/{total}", file=sys.stderr, flush=True)
-
-        yield update
 
 
 def _name(exam: Exam, subject: Subject) -> str:

@@ -18,7 +18,7 @@ from streamrl.evaluation.runner import Attempt, Exam, require_distinct, select
 from streamrl.plugins import is_function, load_function
 from streamrl.run_folder import RunFolder
 from streamrl.store import exports, runs
-from streamrl.templating import BUILT_IN, PromptTemplate, load_templates, read_template
+from streamrl.templating import BUILT_IN, PromptTemplate, load_templates, read_replacement, read_template
 
 # The rest of the paper's protocol is the config's defaults. Its judge is a reasoning model, which needs room.
 PROTOCOL = {
@@ -29,7 +29,7 @@ PROTOCOL = {
 }
 PAPER_JUDGE = "gpt-5-mini"
 PAPER_REPEATS = 5
-SETTABLE = ("policy.", "judge.", "sampling.", "servers.", "run.seed", "run.stall_seconds")
+SETTABLE = ("policy.", "judge.", "sampling.", "servers.", "run.seed", "run.job_seconds")
 # A second judge has its own model and place, but gives the same kind of reward.
 REWARD = ("judge.kind", "judge.reward", "judge.guards")
 
@@ -174,8 +174,5 @@ def _templates(folder: str, benchmark: Benchmark[Any], config: Config) -> dict[s
             raise FatalError(f"{path} is named after no benchmark; {suggest(path.stem, BENCHMARKS)}")
         if path.stem == benchmark.name:
             name = benchmark.template_name(config.judge)
-            replacement, known = read_template(path), templates[name].variables
-            if unknown := min(replacement.variables - known, default=None):
-                raise FatalError(f"{path} uses the unknown variable {unknown}; {suggest(unknown, known)}")
-            templates[name] = replacement
+            templates[name] = read_replacement(path, templates[name])
     return templates

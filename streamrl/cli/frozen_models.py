@@ -1,8 +1,6 @@
 """One model at a time, outside any run, with its servers started for as long as it is needed."""
 
-import gc
 import json
-import sys
 from collections.abc import Awaitable, Callable
 from contextlib import aclosing
 from pathlib import Path
@@ -13,7 +11,7 @@ from streamrl.cli import serving
 from streamrl.config import AdvisorConfig, Config
 from streamrl.config_files import load_config
 from streamrl.engines.base import Advisor
-from streamrl.engines.pool import Engines
+from streamrl.engines.pool import Engines, free_memory
 from streamrl.hub import model_folder
 
 SERVER_SETTINGS = ("model", "engine", "device", "port", "server_args", "api_key_env", "max_tokens")
@@ -46,7 +44,4 @@ async def with_model(config: Config, role: str, folder: Path, work: Callable[[Ad
         await serving.with_servers(load_config("", overrides), "", overrides, opened())
     else:
         await opened()
-    # The next model needs this one's memory, and may be in another process.
-    gc.collect()
-    if torch := sys.modules.get("torch"):
-        torch.cuda.empty_cache()
+    free_memory()

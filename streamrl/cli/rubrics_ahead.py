@@ -7,22 +7,22 @@ from contextlib import aclosing, contextmanager
 from pathlib import Path
 
 import structlog
-from filelock import FileLock, Timeout
 from msgspec.structs import replace
-from rich.progress import Progress
 
 from streamrl.cli import serving
-from streamrl.cli.terminal import console, say
-from streamrl.concurrency import all_of
-from streamrl.config import MODEL_ROLES, Config
+from streamrl.cli.bars import progress_bar
+from streamrl.cli.terminal import say
+from streamrl.concurrency import for_each
+from streamrl.config import Config
 from streamrl.config_files import load_config
 from streamrl.data.configured import heldout_prompts, training_prompts
 from streamrl.data.forms import to_prompt, to_row
 from streamrl.data.rows import place, read_rows
 from streamrl.data.writing import json_line, require_jsonl, write_rows
 from streamrl.engines.pool import Engines
-from streamrl.errors import BadReplyError, ContextOverflowError, FatalError, TryAgainError
+from streamrl.errors import BadReplyError, ContextOverflowError, FatalError
 from streamrl.prompts import Prompt
+from streamrl.run_folder import alone_in
 from streamrl.seeds import derive_seed
 from streamrl.templating import load_templates
 from streamrl.tutoring.tutor import Tutor
@@ -46,10 +46,9 @@ async def make_rubrics(source: str, overrides: Sequence[str], out: Path, *, held
         for file in filter(Path.exists, (out, journal)):
             _take_up(file, prompts)
         if missing := [prompt for prompt in prompts.values() if not prompt.rubric]:
-            # Only the writer's servers are needed.
-            others = {role: replace(getattr(config, role), engine="local") for role in MODEL_ROLES if role != "writer"}
-            await serving.check_servers(alone := replace(config, **others))
-            await serving.with_servers(alone, source, overrides, _write(config, missing, prompts, journal))
+            await serving.with_servers_of(
+                ["writer"], config, source, overrides, _write(config, missing, prompts, journal)
+            )
         write_rows(out, map(to_row, prompts.values()))
         journal.unlink()
 
@@ -65,24 +64,17 @@ async def make_rubrics(source: str, overrides: Sequence[str], out: Path, *, held
 @contextmanager
 def _journal(out: Path) -> Iterator[Path]:
     """The file to which each rubric is added as soon as it is paid for."""
-    journal = out.with_suffix(".partial.jsonl")
-    lock = FileLock(out.with_suffix(".lock"), blocking=False)
-    try:
-        lock.acquire()
+    journal, lock = out.with_suffix(".partial.jsonl"), out.with_suffix(".lock")
+    with alone_in(out, lock):
         journal.touch()
         # A crash may have left half a line.
         os.truncate(journal, journal.read_bytes().rfind(b"\n") + 1)
-    except Timeout:
-        raise FatalError(f"another process is writing {out}") from None
-    except OSError as error:
-        raise FatalError(f"cannot write {out}: {error.strerror}") from None
-    try:
-        yield journal
-    finally:
-        if journal.exists() and not journal.stat().st_size:
-            journal.unlink()
-        Path(lock.lock_file).unlink(missing_ok=True)
-        lock.release()
+        try:
+            yield journal
+        finally:
+            if journal.exists() and not journal.stat().st_size:
+                journal.unlink()
+            lock.unlink(missing_ok=True)
 
 
 def _take_up(file: Path, prompts: dict[str, Prompt]) -> None:
@@ -100,28 +92,17 @@ def _take_up(file: Path, prompts: dict[str, Prompt]) -> None:
 
 
 async def _write(config: Config, missing: Sequence[Prompt], prompts: dict[str, Prompt], journal: Path) -> None:
-    engines, waiting = Engines(), iter(missing)
-    tutor = Tutor(config, load_templates(config.run.templates), engines)
+    async def write(prompt: Prompt) -> None:
+        try:
+            rubric = await tutor.write_rubric(prompt.messages, derive_seed(config.run.seed, "rubric", prompt.id))
+        except (BadReplyError, ContextOverflowError) as error:
+            log.warning("no rubric", prompt=prompt.id, reason=str(error))
+            return
+        prompts[prompt.id] = replace(prompt, rubric=rubric)
+        with journal.open("ab") as file:
+            file.write(json_line(to_row(prompts[prompt.id])))
 
-    async def work() -> None:
-        for prompt in waiting:
-            seed = derive_seed(config.run.seed, "rubric", prompt.id)
-            try:
-                async with asyncio.timeout(config.run.job_seconds):
-                    rubric = await tutor.write_rubric(prompt.messages, seed)
-            except (BadReplyError, ContextOverflowError) as error:
-                log.warning("no rubric", prompt=prompt.id, reason=str(error))
-            except TimeoutError:
-                raise TryAgainError(
-                    "the writer gave no rubric within run.job_seconds; run this again to go on"
-                ) from None
-            else:
-                prompts[prompt.id] = replace(prompt, rubric=rubric)
-                with journal.open("ab") as file:
-                    file.write(json_line(to_row(prompts[prompt.id])))
-            bar.advance(task)
-
-    with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
-        task = bar.add_task("Writing rubrics", total=len(missing))
-        async with aclosing(engines):
-            await all_of(*(work() for _ in range(config.writer.jobs)))
+    async with aclosing(Engines()) as engines:
+        tutor = Tutor(config, load_templates(config.run.templates), engines)
+        with progress_bar("writing rubrics") as bar:
+            await for_each(missing, write, config.writer.jobs, config.run.job_seconds, bar)

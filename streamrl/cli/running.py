@@ -6,13 +6,12 @@ import os
 import shutil
 import signal
 import traceback
-from collections.abc import Callable, Coroutine, Iterator, Sequence
-from contextlib import aclosing, contextmanager
+from collections.abc import Callable, Coroutine, Sequence
+from contextlib import aclosing
 from functools import partial
 from typing import Any
 
 import structlog
-from filelock import FileLock, Timeout
 
 from streamrl.bus.base import Bus
 from streamrl.bus.jetstream import JetStreamBus
@@ -27,7 +26,7 @@ from streamrl.errors import FatalError, first_line
 from streamrl.hub import model_folder
 from streamrl.messages import Role
 from streamrl.plan import NO_END
-from streamrl.run_folder import RunFolder
+from streamrl.run_folder import RunFolder, alone_in
 from streamrl.store import runs
 from streamrl.workers.hosting import host
 from streamrl.workers.run import Run, join_run, open_run
@@ -120,7 +119,9 @@ async def _lead(
 ) -> Run:
     """What train and up share: the checks, the inference servers, the progress bar and the summary."""
     await _check_bus(config)
-    with _alone_in(RunFolder(config.run.dir)):
+    folder = RunFolder(config.run.dir)
+    folder.create()
+    with alone_in(folder.path, folder.locks / "leader.lock"):
         await serving.check_servers(config)
         run = await asyncio.to_thread(open_run, config)
         shutil.rmtree(run.folder.metrics, ignore_errors=True)
@@ -143,20 +144,6 @@ async def _once_served(run: Run, work: Callable[[Run], Coroutine[Any, Any, None]
         # Real prompts may never reach the worst case, and one that does fails on its own.
         structlog.get_logger().warning("the longest requests may not fit", cause=str(problem))
     await progress.showing(run, partial(work, run))
-
-
-@contextmanager
-def _alone_in(folder: RunFolder) -> Iterator[None]:
-    folder.create()
-    lock = FileLock(folder.locks / "leader.lock", blocking=False)
-    try:
-        lock.acquire()
-    except Timeout:
-        raise FatalError(f"{folder.path} is in use by another streamrl train or up") from None
-    try:
-        yield
-    finally:
-        lock.release()
 
 
 async def _check_bus(config: Config) -> None:

@@ -6,13 +6,14 @@ import secrets
 import shlex
 import shutil
 import sys
-from collections.abc import Coroutine, Sequence
-from contextlib import aclosing
+from collections.abc import Collection, Coroutine, Sequence
+from contextlib import aclosing, closing
 from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
 from filelock import FileLock
+from msgspec.structs import replace
 from tenacity import retry, retry_if_exception_type, wait_fixed
 
 from streamrl.cli.processes import is_listening, keep_running, streamrl_command
@@ -100,6 +101,16 @@ async def with_servers(config: Config, source: str, overrides: Sequence[str], wo
         return await first_of(work_once_ready(), *map(supervised, planned))
     finally:
         work.close()
+
+
+async def with_servers_of(
+    roles: Collection[str], config: Config, source: str, overrides: Sequence[str], work: Coroutine[Any, Any, T]
+) -> T:
+    """Check and start the servers of these roles alone."""
+    idle = {role: replace(getattr(config, role), engine="local", urls=()) for role in MODEL_ROLES if role not in roles}
+    with closing(work):
+        await check_servers(served := replace(config, **idle))
+        return await with_servers(served, source, overrides, work)
 
 
 async def _until_generating(config: Config, planned: Sequence[Launch]) -> None:

@@ -1,12 +1,12 @@
 """Taking each sample through a check, with the run's own engines and templates but no store."""
 
-import asyncio
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import TypeVar
 
 from msgspec.structs import asdict, replace
 
-from streamrl.concurrency import all_of
+from streamrl.concurrency import OnProgress, all_of, for_each
 from streamrl.config import AdvisorConfig, Config
 from streamrl.diagnostics.figures import Finding, Rate, failures_finding
 from streamrl.diagnostics.samples import Sample
@@ -25,11 +25,13 @@ MOST_LEFT_OUT = 0.1
 
 
 class Bench:
-    def __init__(self, config: Config, engines: Engines, on_progress: Callable[[str, int, int], None]) -> None:
+    def __init__(
+        self, config: Config, engines: Engines, progress: Callable[[str], AbstractContextManager[OnProgress]]
+    ) -> None:
         self.config, self.engines = config, engines
         self.templates = load_templates(config.run.templates)
         self.left_out: dict[str, str] = {}
-        self._on_progress = on_progress
+        self._progress = progress
 
     def seed(self, purpose: str, sample: Sample, *more: int | str) -> int:
         return derive_seed(self.config.run.seed, purpose, as_text(sample.messages), *more)
@@ -38,27 +40,16 @@ class Bench:
         self, stage: str, samples: Sequence[Sample], work: Callable[[Sample], Awaitable[T]], at_once: int
     ) -> list[T]:
         """The results, in order. A prompt that gets no rubric or no answers is left out, with its reason."""
-        slots, seconds = asyncio.Semaphore(at_once), self.config.run.job_seconds
         results: dict[str, T] = {}
-        earlier = len(self.left_out)
 
         async def attempt(sample: Sample) -> None:
-            async with slots:
-                try:
-                    results[sample.id] = await work(sample)
-                except (BadReplyError, ContextOverflowError) as error:
-                    self.left_out[sample.id] = str(error)
-            deadline.reschedule(asyncio.get_running_loop().time() + seconds)
-            self._on_progress(stage, len(results) + len(self.left_out) - earlier, len(samples))
+            try:
+                results[sample.id] = await work(sample)
+            except (BadReplyError, ContextOverflowError) as error:
+                self.left_out[sample.id] = str(error)
 
-        self._on_progress(stage, 0, len(samples))
-        try:
-            async with asyncio.timeout(seconds) as deadline:
-                await all_of(*map(attempt, samples))
-        except TimeoutError:
-            raise FatalError(
-                f"no prompt was done in {seconds:g} s; look at the servers, or raise run.job_seconds"
-            ) from None
+        with self._progress(stage) as on_progress:
+            await for_each(samples, attempt, at_once, self.config.run.job_seconds, on_progress)
         if not results:
             raise FatalError(f"no prompt could be checked: {next(iter(self.left_out.values()))}")
         return [results[sample.id] for sample in samples if sample.id in results]

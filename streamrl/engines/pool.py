@@ -1,6 +1,8 @@
 """Opening the engine that a role's config names."""
 
 import asyncio
+import gc
+import sys
 from contextlib import AsyncExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -54,6 +56,13 @@ class Engines:
 
     async def aclose(self) -> None:
         await self._connections.aclose()
+
+
+def free_memory() -> None:
+    """A model that is done with must leave the GPU before the next one loads, perhaps in another process."""
+    gc.collect()
+    if torch := sys.modules.get("torch"):
+        torch.cuda.empty_cache()
 
 
 def token_servers(config: ModelConfig) -> list[TokenServer]:

@@ -1,28 +1,24 @@
 """Answering a benchmark's cases and marking the answers. A failure is recorded with its reason, and is never a mark."""
 
-import asyncio
 import random
 from collections import Counter, defaultdict
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain, zip_longest
 from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
-from streamrl.concurrency import all_of
+from streamrl.concurrency import OnProgress, for_each
 from streamrl.config import Config, ModelConfig
 from streamrl.engines.base import Question, Sampling
-from streamrl.errors import BadReplyError, ContextOverflowError, CutOffError, FatalError, TryAgainError, suggest
+from streamrl.errors import BadReplyError, ContextOverflowError, CutOffError, FatalError, suggest
 from streamrl.evaluation.benchmark import Answer, Benchmark, Case, Judge, Marks
 from streamrl.evaluation.memo import Memo
 from streamrl.seeds import derive_seed
 from streamrl.templating import PromptTemplate
 
 T = TypeVar("T")
-
-# Called with how many are done, and how many there are.
-Progress = Callable[[int, int], None]
 
 
 @dataclass
@@ -76,7 +72,7 @@ def require_distinct(cases: Sequence[Case], source: str) -> None:
         raise FatalError(f"{source} has the row {commonest} {count} times; keep one")
 
 
-async def answer_all(exam: Exam, policy: Memo, progress: Progress) -> None:
+async def answer_all(exam: Exam, policy: Memo, progress: OnProgress) -> None:
     config = exam.config
 
     async def answer(attempt: Attempt) -> None:
@@ -89,7 +85,7 @@ async def answer_all(exam: Exam, policy: Memo, progress: Progress) -> None:
         except (BadReplyError, ContextOverflowError) as error:
             attempt.failure = str(error)
 
-    await _each(exam.attempts, answer, config.policy, config.run.stall_seconds, progress)
+    await _each(exam.attempts, answer, config.policy, config.run.job_seconds, progress)
 
 
 async def _reply(policy: Memo, settings: ModelConfig, question: Question) -> tuple[str, bool]:
@@ -110,7 +106,7 @@ async def _reply(policy: Memo, settings: ModelConfig, question: Question) -> tup
         return cut.answer, True
 
 
-async def mark_all(exam: Exam, advisor: Memo, progress: Progress) -> None:
+async def mark_all(exam: Exam, advisor: Memo, progress: OnProgress) -> None:
     """Repeats that gave the same answer share one judgment."""
     config, alike = exam.config, defaultdict(list)
     for attempt in exam.attempts:
@@ -126,7 +122,7 @@ async def mark_all(exam: Exam, advisor: Memo, progress: Progress) -> None:
         for attempt in alike[key]:
             attempt.marks, attempt.failure = marks, failure
 
-    await _each(list(alike), mark, config.judge, config.run.stall_seconds, progress)
+    await _each(list(alike), mark, config.judge, config.run.job_seconds, progress)
     for attempt in exam.attempts:
         if attempt.marks is None:
             # No benchmark asks its judge about an empty answer.
@@ -135,25 +131,7 @@ async def mark_all(exam: Exam, advisor: Memo, progress: Progress) -> None:
 
 
 async def _each(
-    items: Sequence[T], work: Callable[[T], Awaitable[None]], model: ModelConfig, seconds: float, progress: Progress
+    items: Sequence[T], work: Callable[[T], Awaitable[None]], model: ModelConfig, seconds: float, progress: OnProgress
 ) -> None:
-    """As many at once as the model's servers take. `seconds` may pass without any being finished."""
-    queue, done = iter(items), 0
-
-    async def work_through(waiting: Iterable[T]) -> None:
-        nonlocal done
-        for item in waiting:
-            await work(item)
-            done += 1
-            progress(done, len(items))
-            if not deadline.expired():
-                deadline.reschedule(asyncio.get_running_loop().time() + seconds)
-
-    try:
-        async with asyncio.timeout(seconds) as deadline:
-            workers = min(model.concurrency * len(model.server_urls or [""]), len(items))
-            await all_of(*(work_through(queue) for _ in range(workers)))
-    except TimeoutError:
-        raise TryAgainError(
-            f"{model.model} gave no reply in run.stall_seconds = {seconds:g}; the same command resumes"
-        ) from None
+    """As many at once as the model's servers take."""
+    await for_each(items, work, model.concurrency * len(model.server_urls or [""]), seconds, progress)

@@ -1,16 +1,15 @@
 """The folder of a fit. What a stage has finished stays there, so that the same command resumes."""
 
-import asyncio
-from collections.abc import Awaitable, Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 import msgspec
-from filelock import FileLock, Timeout
 
-from streamrl.concurrency import all_of
-from streamrl.errors import BadReplyError, ContextOverflowError, FatalError, TryAgainError
+from streamrl.concurrency import OnProgress, for_each
+from streamrl.errors import BadReplyError, ContextOverflowError, FatalError
+from streamrl.run_folder import alone_in
 
 T = TypeVar("T")
 
@@ -23,22 +22,10 @@ class Reply(msgspec.Struct, Generic[T], frozen=True, omit_defaults=True):
     failure: str | None = None
 
 
-@contextmanager
-def claimed(folder: Path) -> Iterator[None]:
-    lock = FileLock(folder / "fit.lock", blocking=False)
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        if any(folder.iterdir()) and not any(folder.glob("fit.*")):
-            raise FatalError(f"{folder} holds other files; choose a new or empty folder")
-        lock.acquire()
-    except Timeout:
-        raise FatalError(f"{folder} is in use by another streamrl command") from None
-    except OSError as error:
-        raise FatalError(f"cannot write to {folder}: {error.strerror}") from None
-    try:
-        yield
-    finally:
-        lock.release()
+def claimed(folder: Path) -> AbstractContextManager[None]:
+    if any(folder.glob("*")) and not any(folder.glob("fit.*")):
+        raise FatalError(f"{folder} holds other files; choose a new or empty folder")
+    return alone_in(folder, folder / "fit.lock")
 
 
 def hold_to(folder: Path, settings: Mapping[str, Any], *, begun: bool = True) -> None:
@@ -65,7 +52,7 @@ async def kept_replies(
     calls: Mapping[str, Callable[[], Awaitable[T]]],
     at_once: int,
     seconds: float,
-    on_reply: Callable[[int], None],
+    on_progress: OnProgress,
 ) -> list[Reply[T]]:
     """Each call's outcome, in order. It is appended to `file` as it arrives, and never asked for again."""
     decoder = msgspec.json.Decoder(Reply[kind])  # type: ignore[valid-type]
@@ -78,20 +65,14 @@ async def kept_replies(
             replies = {reply.id: reply for reply in map(decoder.decode, whole)}
         except msgspec.DecodeError as error:
             raise FatalError(f"{file} is damaged ({error}); delete it to ask again") from None
-        waiting = iter([key for key in calls if key not in replies])
 
-        async def work() -> None:
-            for key in waiting:
-                try:
-                    async with asyncio.timeout(seconds):
-                        replies[key] = Reply(key, await calls[key]())
-                except (BadReplyError, ContextOverflowError) as error:
-                    replies[key] = Reply(key, failure=str(error))
-                except TimeoutError:
-                    raise TryAgainError("a model gave no reply within run.job_seconds; check its server") from None
-                kept.write(msgspec.json.encode(replies[key]) + b"\n")
-                kept.flush()
-                on_reply(len(replies))
+        async def work(key: str) -> None:
+            try:
+                replies[key] = Reply(key, await calls[key]())
+            except (BadReplyError, ContextOverflowError) as error:
+                replies[key] = Reply(key, failure=str(error))
+            kept.write(msgspec.json.encode(replies[key]) + b"\n")
+            kept.flush()
 
-        await all_of(*(work() for _ in range(at_once)))
+        await for_each([key for key in calls if key not in replies], work, at_once, seconds, on_progress)
     return [replies[key] for key in calls]

@@ -2,12 +2,9 @@
 
 from functools import partial
 
-from msgspec.structs import replace
-
 from streamrl.cli import serving
 from streamrl.cli.fitting.results import Result
 from streamrl.cli.fitting.stages import Stages, content_digest
-from streamrl.config import MODEL_ROLES, Config
 from streamrl.data.configured import heldout_prompts, training_prompts
 from streamrl.engines.base import Advisor, ask
 from streamrl.errors import BadReplyError, FatalError
@@ -30,9 +27,7 @@ async def distill(stages: Stages, recipe: Recipe) -> Result:
     if replies_in(kept) == len(prompts):
         replies = await asking()
     else:
-        served = _tutor_alone(config)
-        await serving.check_servers(served)
-        replies = await serving.with_servers(served, stages.source, stages.overrides, asking())
+        replies = await serving.with_servers_of(["tutor"], config, stages.source, stages.overrides, asking())
 
     answered = {
         each.id: (each.messages, reply.value) for each, reply in zip(prompts, replies, strict=True) if reply.value
@@ -57,9 +52,3 @@ def _not_empty(answer: str) -> str:
     if not answer:
         raise BadReplyError("the answer is empty")
     return answer
-
-
-def _tutor_alone(config: Config) -> Config:
-    """So that only the tutor's servers are checked and started."""
-    others = set(MODEL_ROLES) - {"tutor"}
-    return replace(config, **{role: replace(getattr(config, role), engine="local", urls=()) for role in others})

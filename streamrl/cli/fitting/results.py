@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-from rich.table import Table
 
-from streamrl.cli.terminal import console, number, print_json, say
+from streamrl.cli.tables import print_table
+from streamrl.cli.terminal import number, print_json, say
 from streamrl.fitting.folder import claimed
 
 
@@ -34,12 +34,12 @@ async def report(work: Coroutine[Any, Any, Result], folder: Path, as_json: bool)
         print_json(result)
         return
     say("\nRows: " + ", ".join(f"{count:,} {use.replace('_', ' ')}" for use, count in result.rows.items()), "bold")
-    if result.figures:
-        names = [name.replace("_", " ").replace("f1", "F1") for name in next(iter(result.figures.values()))]
-        table = Table("", *names, box=None)
-        for stage, figures in result.figures.items():
-            table.add_row(stage, *(number(each, "d" if isinstance(each, int) else ".3f") for each in figures.values()))
-        console.print(table)
+    names = [name.replace("_", " ").replace("f1", "F1") for name in next(iter(result.figures.values()), ())]
+    rows = [
+        [stage, *(number(each, "d" if isinstance(each, int) else ".3f") for each in figures.values())]
+        for stage, figures in result.figures.items()
+    ]
+    print_table("On the held-out rows", ["", *names], rows)
     say("To use the model, set:")
     for key, value in result.settings.items():
         say(f"  {key} = {json.dumps(value, ensure_ascii=False)}")

@@ -1,22 +1,20 @@
 """The stages that the commands are made of. Each skips what an earlier call has finished."""
 
-import gc
-from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
-from contextlib import aclosing, contextmanager
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import aclosing
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
-import torch
 from msgspec.structs import asdict, replace
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-from streamrl.cli.terminal import console, say
+from streamrl.cli.bars import progress_bar
+from streamrl.cli.terminal import say
 from streamrl.config import AdvisorConfig, Config
 from streamrl.engines.base import Advisor
-from streamrl.engines.pool import Engines
+from streamrl.engines.pool import Engines, free_memory
 from streamrl.fitting.examples import Example
 from streamrl.fitting.folder import Reply, hold_to, kept_replies, replies_in
 from streamrl.fitting.recipe import Recipe
@@ -26,8 +24,6 @@ from streamrl.seeds import digest
 
 T = TypeVar("T")
 A = TypeVar("A", bound=AdvisorConfig)
-
-LINES_IN_A_LOG = 10
 
 
 @dataclass(frozen=True)
@@ -67,14 +63,14 @@ class Stages:
 
         free_memory()
         async with aclosing(Engines()) as engines:
-            with _showing(name) as show:
+            with progress_bar(name) as show:
                 return await kept_replies(
                     self.folder / f"{name}.jsonl",
                     kind,
                     {key: partial(with_advisor, call) for key, call in calls.items()},
                     settings.jobs,
                     self.config.run.job_seconds,
-                    lambda done: show(done, len(calls), ""),
+                    show,
                 )
 
     async def fine_tune(self, name: str, model: str, examples: Sequence[Example], recipe: Recipe) -> Path:
@@ -86,7 +82,7 @@ class Stages:
             free_memory()
             device = open_device(self.device)
             say(f"Fine-tuning {model} on {len(examples):,} rows, of {sum(map(len, examples)):,} tokens")
-            with _showing("fine-tuning") as show:
+            with progress_bar("fine-tuning") as show:
 
                 def on_step(step: int, steps: int, loss: float) -> None:
                     show(step, steps, f"loss {loss:.3f}")
@@ -97,26 +93,3 @@ class Stages:
 
 def content_digest(value: Any) -> str:
     return digest(msgspec.json.encode(value).decode())
-
-
-@contextmanager
-def _showing(stage: str) -> Iterator[Callable[[int, int, str], None]]:
-    """A bar on a terminal, and a few lines elsewhere."""
-    columns = TextColumn(stage), BarColumn(None), MofNCompleteColumn(), TextColumn("{task.description}")
-    with Progress(
-        *columns, TimeRemainingColumn(), console=console, transient=True, disable=not console.is_terminal
-    ) as bar:
-        task = bar.add_task("", total=None)
-
-        def show(done: int, total: int, note: str) -> None:
-            bar.update(task, completed=done, total=total, description=note)
-            if not console.is_terminal and (done == total or done % (total // LINES_IN_A_LOG + 1) == 0):
-                say(f"{stage} {done}/{total}  {note}".rstrip())
-
-        yield show
-
-
-def free_memory() -> None:
-    """The last stage's model must leave the GPU before the next one loads."""
-    gc.collect()
-    torch.cuda.empty_cache()

@@ -10,11 +10,12 @@ import msgspec
 from streamrl.cli import running
 from streamrl.cli.exporting import export_model
 from streamrl.cli.fitting.results import Result
-from streamrl.cli.fitting.stages import Stages, content_digest, free_memory
+from streamrl.cli.fitting.stages import Stages, content_digest
 from streamrl.config import MODEL_ROLES
 from streamrl.config_files import fixed_settings
 from streamrl.data.forms import to_row
 from streamrl.engines.base import Advisor
+from streamrl.engines.pool import free_memory
 from streamrl.errors import BadReplyError
 from streamrl.fitting.examples import encode_rows
 from streamrl.fitting.figures import verdict_figures
