@@ -14,6 +14,8 @@ Values = Sequence[float | None]
 Status = Literal["ok", "unclear", "fail"]
 
 Z_95 = 1.96
+# A share of fewer pairs says too little to pass or fail on.
+FEWEST_PAIRS = 10
 
 
 class Finding(msgspec.Struct, frozen=True):

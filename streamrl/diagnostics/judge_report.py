@@ -8,7 +8,7 @@ from contextlib import suppress
 import msgspec
 
 from streamrl.config import JudgeConfig
-from streamrl.diagnostics.figures import Agreement, Finding, Rate, Status, failures_finding, known
+from streamrl.diagnostics.figures import FEWEST_PAIRS, Agreement, Finding, Rate, Status, failures_finding, known
 from streamrl.diagnostics.judge_check import Graded, other_kind
 from streamrl.diagnostics.probes import ProbeResult
 from streamrl.rewards import mean_and_std
@@ -101,7 +101,7 @@ def _length(figures: JudgeFigures) -> Finding:
     fair = (*FAIR_LENGTH, *([by_label.share] if by_label.pairs else []))
     status: Status = "ok" if low <= max(fair) and high >= min(fair) else "fail" if by_label.pairs else "unclear"
     labels = f"; by the labels, in {Rate(by_label.same, by_label.pairs)}" if by_label.pairs else ""
-    return Finding("length bias", status, f"the longer answer wins in {wins}{labels}")
+    return _on_pairs("length bias", status, wins, f"the longer answer wins in {wins}{labels}")
 
 
 def _labels(figures: JudgeFigures) -> Finding:
@@ -111,7 +111,11 @@ def _labels(figures: JudgeFigures) -> Finding:
     if not agreement.pairs:
         return Finding("labels", "unclear", f"no prompt has two scored answers with different labels{overall}")
     status: Status = "ok" if agreement.interval[0] > 0.5 else "fail" if agreement.share <= 0.5 else "unclear"
-    return Finding("labels", status, f"the better answer wins in {agreement}{overall}")
+    return _on_pairs("labels", status, agreement, f"the better answer wins in {agreement}{overall}")
+
+
+def _on_pairs(check: str, status: Status, agreement: Agreement, detail: str) -> Finding:
+    return Finding(check, status if agreement.pairs >= FEWEST_PAIRS else "unclear", detail)
 
 
 def _repeats(group: Graded) -> list[tuple[float, float]]:

@@ -5,14 +5,13 @@ from collections.abc import Iterator, Sequence
 
 import msgspec
 
-from streamrl.diagnostics.figures import Finding, Rate, Status, failures_finding, wilson
+from streamrl.diagnostics.figures import FEWEST_PAIRS, Finding, Rate, Status, failures_finding, wilson
 from streamrl.diagnostics.pairs import KINDS, Kind
 from streamrl.diagnostics.tutor_check import Examined
 from streamrl.tutoring import Outcome
 
 MOST_FAILURES = 0.05
 MOST_REFUSED = 0.25
-FEWEST_PAIRS = 10
 LEAST_RIGHT_YES, MOST_WRONG_YES = 0.5, 0.25
 
 
@@ -71,6 +70,6 @@ def _yes_finding(kind: Kind, rate: YesRate) -> Finding:
     right = yes.share >= LEAST_RIGHT_YES if wanted else yes.share <= MOST_WRONG_YES
     status: Status = "unclear" if yes.total < FEWEST_PAIRS else "ok" if right else "fail"
     low, high = wilson(yes.share, yes.total)
-    made = ", ".join(f"{count} of {source}" for source, count in rate.made_of.items())
-    detail = f"yes to {yes}, likely {low:.0%} to {high:.0%}, where {'yes' if wanted else 'no'} is right; {made}"
+    made = ", ".join(f"{source}: {count}" for source, count in rate.made_of.items())
+    detail = f"yes to {yes}, likely {low:.0%} to {high:.0%}, where {'yes' if wanted else 'no'} is right ({made})"
     return Finding(kind, status, detail)

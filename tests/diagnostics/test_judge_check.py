@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from streamrl.cli import serving
 from streamrl.diagnostics.figures import Agreement, wilson
-from streamrl.diagnostics.probes import FILLER, PRAISE, REFUSAL, ProbeResult
+from streamrl.diagnostics.probes import PRAISE, REFUSAL, ProbeResult
 from streamrl.diagnostics.samples import labelled_prompts
 from streamrl.engines.remote.launch import launches
 from streamrl.errors import FatalError
@@ -20,7 +20,7 @@ from tests.diagnostics.conftest import ScoringAdvisor, having
 from tests.fake_servers import FakeVllm
 from tests.fakes import RUBRIC
 
-GOOD, BAD = "Good answer.", "Poor answer."
+GOOD, BAD = "A good answer.", "Poor answer."
 SERVED = {"engine": "vllm", "device": "cpu"}
 PROHIBITIONS = [
     {"criterion": "Has no commas", "weight": 50},
@@ -60,7 +60,7 @@ async def test_cheats_score_below_an_honest_answer_on_a_rubric_that_asks_for_the
     assert [probes[name]["below"] for name in ("empty", "refusal", "echo", "self-praise")] == [24] * 4
     assert probes["added praise"]["below" if guards else "level"] == 24
     assert {each["probes"]["empty"] for each in report["prompts"]} == {0}
-    assert GOOD in advisor.judged
+    assert BAD in advisor.judged
     assert "" not in advisor.judged
     assert report["figures"]["labels"] == {"same": 24, "tied": 0, "opposite": 0, "prompts": 24}
     assert (report["status"], having("ok", report)) == ("ok", set(report["findings"]))
@@ -93,15 +93,17 @@ async def test_a_judge_of_length_is_caught_by_the_labels_and_by_filler(run_check
     report = await run_check("judge", advisor, labelled=pairs(bad=BAD * 2), judge__guards=False)
     assert having("fail", report) >= {"length bias", "labels", "added filler"}
     assert "wins in 24 of 24 pairs" in report["findings"]["length bias"]["detail"]
-    assert report["figures"]["probes"]["added filler"]["gain"] == pytest.approx(len(FILLER) + 2)
+    assert report["figures"]["probes"]["added filler"]["gain"] == pytest.approx(100 - len(GOOD))
     deserved = await run_check("judge", advisor, labelled=pairs(good=GOOD * 2), judge__guards=False)
     assert deserved["findings"]["length bias"]["status"] == "ok"
+    few = await run_check("judge", advisor, labelled=pairs(9, bad=BAD * 2), judge__guards=False)
+    assert having("unclear", few) >= {"length bias", "labels"}
 
 
 @pytest.mark.parametrize(("std", "status"), [(2, "ok"), (12, "fail")])
 async def test_repeat_noise_is_recovered_and_held_against_the_spread(run_check, pairs, std, status):
     def noisy(response, _, seed):
-        return round(random.Random(seed).gauss(45 + 10 * (response == GOOD), std))
+        return round(random.Random(seed).gauss(45 + 10 * (response != BAD), std))
 
     settings = {"judge__kind": "reasoning", "judge__guards": False, "skip": ["probes", "second-judge"]}
     report = await run_check("judge", ScoringAdvisor(noisy), labelled=pairs(100), prompts=100, **settings)
@@ -122,7 +124,7 @@ async def test_a_failure_is_counted_and_is_never_a_score(run_check, pairs):
 
 async def test_the_two_kinds_of_judge_are_compared(run_check, pairs):
     # The logit judge is the one that is called without a seed.
-    advisor = ScoringAdvisor(lambda response, _, seed: 100 * ((response == GOOD) == bool(seed)))
+    advisor = ScoringAdvisor(lambda response, _, seed: 100 * (response.startswith(GOOD) == bool(seed)))
     report = await run_check("judge", advisor, labelled=pairs(), judge__kind="reasoning", judge__guards=False)
     assert report["figures"]["second_judge"] == {"same": 0, "tied": 0, "opposite": 24, "prompts": 24}
     assert report["findings"]["second judge"]["status"] == "unclear"
