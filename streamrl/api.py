@@ -13,7 +13,7 @@ from streamrl.checks import Check
 from streamrl.cli import running
 from streamrl.concurrency import all_of
 from streamrl.config_files import load_config
-from streamrl.engines.pool import Engines
+from streamrl.engines.pool import Engines, free_memory
 from streamrl.errors import FatalError
 from streamrl.grading import Grader
 from streamrl.plugins import name_function
@@ -58,6 +58,7 @@ def train(config: Source, settings: Settings | None = None) -> Result:
 
 async def train_async(config: Source, settings: Settings | None = None) -> Result:
     run = await running.train(os.fspath(config), _overrides(settings))
+    free_memory()
     with run.store.transaction() as tx:
         return Result(str(run.folder.path), reports.steps_after(tx, 0), reports.rounds(tx), reports.heldout(tx))
 
