@@ -13,7 +13,7 @@ run: $(VENV)/.runtime
 
 test: lint
 	scripts/install-servers.sh
-	OMP_NUM_THREADS=1 $(BIN)/pytest $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
 
 ## Real vLLM and SGLang servers, on the CPU. The first run installs about 9 GB into ENGINES.
 test-engines: $(VENV)/.development

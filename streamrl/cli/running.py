@@ -33,6 +33,7 @@ from streamrl.workers.run import Run, join_run, open_run
 from streamrl.workers.shift import Shift
 
 SHIFT = Shift()
+MODELS_OF = {Role.ROLLOUT: ["policy"], Role.JUDGE: ["judge"], Role.TUTOR: ["tutor", "writer"]}
 
 
 async def train(source: str, overrides: Sequence[str]) -> Run:
@@ -62,8 +63,7 @@ async def worker(role: Role, source: str, overrides: Sequence[str]) -> None:
 
 
 async def _work_as(role: Role, config: Config) -> None:
-    used = {Role.ROLLOUT: [config.policy], Role.JUDGE: [config.judge], Role.TUTOR: [config.tutor, config.writer]}
-    for settings in used.get(role, ()):
+    for settings in (getattr(config, name) for name in MODELS_OF.get(role, ())):
         # Refused by the server later, this worker would stop the whole run.
         if settings.starts_servers and not key_of(settings):
             raise FatalError(f"{settings.key_variable} is not set; give this worker the key that its servers have")

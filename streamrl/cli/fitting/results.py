@@ -33,8 +33,8 @@ async def report(work: Coroutine[Any, Any, Result], folder: Path, as_json: bool)
     if as_json:
         print_json(result)
         return
-    say("\nRows: " + ", ".join(f"{count:,} {use.replace('_', ' ')}" for use, count in result.rows.items()), "bold")
-    names = [name.replace("_", " ").replace("f1", "F1") for name in next(iter(result.figures.values()), ())]
+    say("\nRows: " + ", ".join(f"{count:,} {_in_words(use)}" for use, count in result.rows.items()), "bold")
+    names = [_in_words(name) for name in next(iter(result.figures.values()), ())]
     rows = [
         [stage, *(number(each, "d" if isinstance(each, int) else ".3f") for each in figures.values())]
         for stage, figures in result.figures.items()
@@ -43,3 +43,7 @@ async def report(work: Coroutine[Any, Any, Result], folder: Path, as_json: bool)
     say("To use the model, set:")
     for key, value in result.settings.items():
         say(f"  {key} = {json.dumps(value, ensure_ascii=False)}")
+
+
+def _in_words(key: str) -> str:
+    return " ".join(word.upper() if word in ("f1", "sft", "grpo") else word for word in key.split("_"))
