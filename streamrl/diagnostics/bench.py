@@ -61,12 +61,13 @@ class Bench:
         advisor, seed = await self.engines.advisor(writer), self.seed("rubric", sample)
         return replace(sample, rubric=await write_rubric(advisor, writer, template, sample.messages, seed))
 
-    async def complete(self, sample: Sample) -> Sample:
-        """With a rubric, and with the policy's answers if it has none."""
+    async def complete(self, sample: Sample, rollouts: int | None = None) -> Sample:
+        """With a rubric, and with the policy's answers if it has none: `rollouts` of them, or else a group."""
         sample = await self.with_rubric(sample)
         if sample.answers:
             return sample
-        group = await all_of(*(self._answer(sample, number) for number in range(self.config.sampling.group_size)))
+        count = rollouts or self.config.sampling.group_size
+        group = await all_of(*(self._answer(sample, number) for number in range(count)))
         answers, truncated = zip(*group, strict=True)
         return replace(sample, answers=answers, truncated=truncated)
 

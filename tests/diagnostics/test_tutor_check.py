@@ -93,6 +93,47 @@ async def test_a_trigger_that_reads_rewards_gets_them(run_check):
     }
 
 
+def scored(tmp_path, *groups):
+    """A labelled file whose responses are their own scores, and an advisor that reads them so."""
+    rows = [
+        {"prompt": f"Prompt {number}.", "response": str(score), "label": score, "rubric": JUDGED}
+        for number, scores in enumerate(groups)
+        for score in scores
+    ]
+    advisor = tutor(None)
+    advisor.score = lambda response, criterion, _: 100 if "self-praise" in criterion else int(response)
+    return advisor, write_rows(tmp_path / "scored.jsonl", rows)
+
+
+def reasons(report):
+    return [each["trials"][0]["examination"]["reason"] for each in report["prompts"]]
+
+
+@pytest.mark.parametrize("settings", [{"judge__guards": "true"}, {"judge__reward": "all_or_nothing"}])
+async def test_variance_reads_the_base_reward_as_in_a_run(run_check, tmp_path, settings):
+    advisor, rows = scored(tmp_path, (60, 70))
+    report = await run_check("tutor", advisor, labelled=rows, tutor__trigger="variance", **settings)
+    assert reasons(report) == ["the std of its base reward is 7.1"]
+
+
+async def test_gap_holds_each_group_against_the_whole_sample(run_check, tmp_path):
+    advisor, rows = scored(tmp_path, (50, 60), (20, 50))
+    report = await run_check("tutor", advisor, labelled=rows, tutor__trigger="gap")
+    assert reasons(report) == [f"its rewards span {span}, and the mean span is 20.0" for span in (10.0, 30.0)]
+
+
+async def test_a_trigger_that_reads_rewards_gets_as_many_rollouts_as_in_a_run(run_check):
+    report = await run_check("tutor", tutor(None), prompts=1, tutor__trigger="variance", tutor__rollouts=3)
+    assert len(report["prompts"][0]["sample"]["answers"]) == 3
+
+
+async def test_the_guards_do_not_hide_a_weak_answer(run_check):
+    advisor = tutor(lambda *_: False)
+    advisor.score = lambda response, criterion, _: 100 if "self-praise" in criterion else 30
+    report = await run_check("tutor", advisor, prompts=2, judge__guards="true")
+    assert [total for _, total in yeses(report)] == [0, 0, 2]
+
+
 def test_labelled_responses_give_distinct_answers_where_they_can():
     pairs = pairs_by_label(["a", "b", "c", "d", ""], [5, 5, 3, 1, 1], top=5, bottom=1)
     assert [each.answers for each in pairs] == [("a", "b"), ("a", "d"), ("d", "d")]
