@@ -40,10 +40,10 @@ async def _evaluate(subject: Subject, requests: Sequence[Request]) -> list[Resul
     judged = [exam for exam in exams if exam.needs_judge]
     folder = _make_folder(subject, bool(judged))
     if not subject.responses:
-        from streamrl.cli.frozen_models import check_judge
+        from streamrl.cli.frozen_models import require_judge
 
         for exam in judged:
-            await check_judge(exam.config)
+            await require_judge(exam.config)
         if subject.original and subject.copy and not subject.copy.is_dir():
             _copy_weights(subject.original, subject.copy)
             print(f"The run may move on; to resume this evaluation, pass --step {subject.step}.", file=sys.stderr)

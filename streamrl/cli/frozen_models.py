@@ -19,7 +19,7 @@ SERVER_SETTINGS = ("model", "engine", "device", "port", "server_args", "api_key_
 PROMPT_TOKENS = 32768
 
 
-async def check_judge(config: Config) -> None:
+async def require_judge(config: Config) -> None:
     """Before hours are spent on answers that a mistyped judge would leave unmarked."""
     await serving.check_servers(Config(judge=config.judge, servers=config.servers))
     if config.judge.engine != "openai":

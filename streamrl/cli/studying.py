@@ -8,7 +8,7 @@ from pathlib import Path
 
 from streamrl.cli.evaluating import evaluate
 from streamrl.cli.exams import Request, Subject, checkpoint, prepare
-from streamrl.cli.frozen_models import check_judge
+from streamrl.cli.frozen_models import require_judge
 from streamrl.cli.processes import child, last_line, streamrl_command
 from streamrl.config import Config
 from streamrl.config_files import load_config, shareable
@@ -86,7 +86,7 @@ async def _check(arms: Sequence[Arm], request: Request) -> None:
         if without := next((arm for arm in arms if not arm.config.data.heldout), None):
             raise FatalError(f"{without.source} has no data.heldout; set it, or pass --benchmark heldout=FILE")
     elif (exam := prepare(Subject("", None, shareable(arms[0].config)), request)).needs_judge:
-        await check_judge(exam.config)
+        await require_judge(exam.config)
 
 
 async def _train(arm: Arm, up: bool, quiet: bool) -> None:
