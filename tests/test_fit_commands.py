@@ -152,6 +152,12 @@ def test_fit_rubrics_measures_both_models_on_unseen_prompts(streamrl, config_fil
         streamrl(*command)
 
 
+def test_one_held_out_rubric_has_no_other_prompt_to_be_held_against(streamrl, config_file, advisor):
+    rows = write_rows(config_file.with_name("rubrics.jsonl"), prompt_rows(2, ["Does the response help?"]))
+    after = streamrl("fit", "rubrics", config_file, rows, config_file.with_name("out"), *QUICK)["figures"]["after"]
+    assert (after["f1"], after["f1_on_other_prompts"]) == (1, None)
+
+
 def test_fit_verifier_runs_sft_and_then_grpo_through_the_pipeline(streamrl, config_file, model, advisor, trained_on):
     labels = [{"criterion": f"Is it {met}?", "reason": "Plain.", "met": met} for met in ("yes", "yes", "no")]
     rows = [{"prompt": f"Prompt {number}.", "response": "Hi", "labels": labels} for number in range(5)]
@@ -163,6 +169,7 @@ def test_fit_verifier_runs_sft_and_then_grpo_through_the_pipeline(streamrl, conf
     assert result["rows"] == {"for_sft": 2, "skipped": 0, "for_grpo": 2, "held_out": 1}
     assert list(result["figures"]) == ["majority", "before", "after SFT", "after GRPO"]
     assert result["figures"]["majority"]["f1_met"] == 0.8
+    assert (result["settings"]["tutor.model"], result["settings"]["writer.model"]) == (model, model)
     assert advisor.models == [model, str(out / "sft"), str(out / "model")]
     scored = ask_sqlite(out / "grpo", "SELECT criterion, count(score) FROM criterion_scores GROUP BY 1")
     assert scored == [(f"Agrees with label {number}", 8) for number in (1, 2, 3)]
@@ -172,6 +179,8 @@ def test_fit_verifier_runs_sft_and_then_grpo_through_the_pipeline(streamrl, conf
     assert streamrl(*command) == result
     assert (out / "model" / "model.safetensors").exists()
     assert (len(advisor.questions), len(trained_on)) == (3, 2)
+    placed = streamrl(*command, f"--set=writer.model={model}", "--set=tutor.trigger=none")
+    assert list(placed["settings"]) == ["judge.model", "judge.kind", "judge.thinking"]
 
 
 def test_distill_buys_each_answer_once_and_trains_on_those_that_came(streamrl, config_file, model, advisor, trained_on):

@@ -99,6 +99,18 @@ def test_no_prompt_is_on_both_sides_whatever_its_case_or_the_order(topics, share
     assert set_aside(rows[::-1], share, 0, "heldout")[1] == aside[::-1]
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_a_system_prompt_or_a_unicode_form_does_not_make_another_prompt(seed):
+    rows = [
+        Prompt(str(topic), (*system, Turn("user", f"{word} {topic}")), None)
+        for topic in range(6)
+        for system in ((), (Turn("system", "Be brief."),))
+        for word in ("Caf\u00e9", "Cafe\u0301")
+    ]
+    rest, aside = set_aside(rows, 0.5, seed, "heldout")
+    assert len({each.id for each in rest}) == len({each.id for each in aside}) == 3
+
+
 @given(st.lists(st.lists(st.booleans(), min_size=4, max_size=4), max_size=4))
 def test_matching_finds_as_many_pairs_as_trying_every_order(alike):
     best = max(sum(row[column] for row, column in zip(alike, order, strict=False)) for order in permutations(range(4)))

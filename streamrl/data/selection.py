@@ -131,15 +131,15 @@ def _distinct(source: str, reject: Reject) -> Numbered:
 
 
 def _unseen(prompts: Numbered, heldout: Sequence[Prompt], reject: Reject) -> Numbered:
-    held = {_request(prompt): prompt.id for prompt in heldout}
+    held = {what_is_asked(prompt.messages): prompt.id for prompt in heldout}
     for line, prompt in prompts:
-        if held and (name := held.get(_request(prompt))):
+        if held and (name := held.get(what_is_asked(prompt.messages))):
             reject(Rejection(line, Cause.OVERLAP, f"it is also held out, as {name}"))
         else:
             yield line, prompt
 
 
-def _request(prompt: Prompt) -> bytes:
+def what_is_asked(messages: Conversation) -> bytes:
     """What the user asked, whatever its case, spacing and Unicode form, and the other turns."""
-    asked = " ".join(turn.content for turn in prompt.messages if turn.role == "user")
+    asked = " ".join(turn.content for turn in messages if turn.role == "user")
     return unicodedata.normalize("NFKC", asked).casefold().encode().translate(None, b" \t\r\n")

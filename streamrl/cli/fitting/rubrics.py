@@ -59,7 +59,8 @@ async def fit_rubrics(stages: Stages, recipe: Recipe, heldout_share: float, embe
             matcher.figures(list(zip(written, references, strict=True)))
             for references in (wanted, wanted[1:] + wanted[:1])
         )
-        return asdict(figures) | {"f1_on_other_prompts": control.f1, "failed": len(replies) - len(written)}
+        elsewhere = control.f1 if len(written) > 1 else None
+        return asdict(figures) | {"f1_on_other_prompts": elsewhere, "failed": len(replies) - len(written)}
 
     before = await measure("before", writer.model)
     model = str(await stages.fine_tune("model", writer.model, examples, recipe))

@@ -5,15 +5,14 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
-import msgspec
-
 from streamrl.cli import running
 from streamrl.cli.exporting import export_model
 from streamrl.cli.fitting.results import Result
 from streamrl.cli.fitting.stages import Stages, content_digest
 from streamrl.config import MODEL_ROLES
-from streamrl.config_files import fixed_settings
+from streamrl.config_files import fixed_settings, load_config
 from streamrl.data.forms import to_row
+from streamrl.data.writing import write_rows
 from streamrl.engines.base import Advisor
 from streamrl.engines.pool import free_memory
 from streamrl.errors import BadReplyError
@@ -83,8 +82,19 @@ async def fit_verifier(stages: Stages, recipe: Recipe, heldout_share: float, grp
         {"for_sft": len(examples), "skipped": len(for_sft) - len(examples)}
         | {"for_grpo": len(for_grpo), "held_out": len(heldout)},
         figures,
-        {"judge.model": str(model), "judge.kind": "verifier", "judge.thinking": False},
+        {"judge.model": str(model), "judge.kind": "verifier", "judge.thinking": False, **_followers(stages, model)},
     )
+
+
+def _followers(stages: Stages, verifier: Path) -> dict[str, str]:
+    """A tutor or a writer with no model of its own has the judge's, and must not become a verifier with it."""
+    config = stages.config
+    # Where the models would run is not the question, so no placement may be refused.
+    local = [f"{role}.{each}" for role in MODEL_ROLES for each in ("engine=local", "urls=", "device=cpu")]
+    fitted = load_config(stages.source, [*stages.overrides, *local, f"judge.model={verifier}"])
+    roles = ("writer",) if config.tutor.trigger == "none" else ("tutor", "writer")
+    models = {role: getattr(config, role).model for role in roles}
+    return {f"{role}.model": model for role, model in models.items() if getattr(fitted, role).model != model}
 
 
 async def _reinforce(stages: Stages, start: Path, prompts: Sequence[Prompt]) -> Path:
@@ -92,7 +102,7 @@ async def _reinforce(stages: Stages, start: Path, prompts: Sequence[Prompt]) -> 
     config, folder = stages.config, stages.folder
     data, run, draft, out = folder / "grpo.jsonl", folder / "grpo", folder / "model.new", folder / "model"
     if not out.exists():
-        data.write_bytes(msgspec.json.Encoder().encode_lines(map(to_row, prompts)))
+        write_rows(data, map(to_row, prompts))
         requests = load_tokenizer(str(start)).encode_chats([each.messages for each in prompts], think=False)
         settings = {"run.dir": run, "data.path": data, "data.heldout": "", "data.limit": ""}
         settings |= {"data.max_prompt_tokens": max(map(len, requests)), "sampling.max_tokens": config.judge.max_tokens}
