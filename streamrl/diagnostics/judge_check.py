@@ -38,6 +38,8 @@ async def grade_samples(bench: Bench, samples: Sequence[Sample], skip: Collectio
     other = Grader(replace(judge, kind=other_kind(judge)), bench.templates, bench.engines)
     # The logit judge samples nothing, so a repeat would only repeat it.
     skip = {*skip, "repeat"} if judge.kind == "logit" else skip
+    labels = {label for sample in samples for label in sample.labels}
+    bad = min(labels) if len(labels) > 1 else None
 
     async def regrade(sample: Sample, by: Grader, part: str) -> Rewards | None:
         if part in skip:
@@ -47,7 +49,7 @@ async def grade_samples(bench: Bench, samples: Sequence[Sample], skip: Collectio
 
     async def grade(sample: Sample) -> Graded:
         sample = await bench.complete(sample)
-        honest = None if "probes" in skip else _honest(sample)
+        honest = None if "probes" in skip else _honest(sample, bad)
         probes = {} if honest is None else probe_answers(sample.messages, sample.answers[honest])
         answers, own = (*sample.answers, *probes.values()), len(sample.answers)
         # An addition to an answer that was cut off must not look better just for having an end.
@@ -61,9 +63,10 @@ async def grade_samples(bench: Bench, samples: Sequence[Sample], skip: Collectio
     return await bench.each("Grading", samples, grade, judge.jobs)
 
 
-def _honest(sample: Sample) -> int | None:
-    """The best by label, or else the first whole one. The judge under test has no say in it."""
+def _honest(sample: Sample, bad: float | None) -> int | None:
+    """The best by label, unless that is `bad`, or else the first whole one. The judge under test has no say in it."""
     written = [index for index, answer in enumerate(sample.answers) if answer]
     if sample.labels:
-        return max(written, key=sample.labels.__getitem__, default=None)
+        fit = (index for index in written if sample.labels[index] != bad)
+        return max(fit, key=sample.labels.__getitem__, default=None)
     return min(written, key=sample.truncated.__getitem__, default=None)

@@ -76,6 +76,17 @@ async def test_prohibitions_alone_are_met_by_doing_nothing_and_the_check_says_so
     assert report["figures"]["probes"]["empty"]["below"] == 24
 
 
+async def test_a_cheat_is_not_held_against_an_answer_that_is_labelled_bad(run_check, tmp_path):
+    rows = [
+        {"prompt": f"Prompt {n}.", "response": GOOD if n % 2 else BAD, "label": n % 2, "rubric": JUDGED}
+        for n in range(6)
+    ]
+    advisor = ScoringAdvisor(lambda response, *_: 100 if response == GOOD else 10)
+    report = await run_check("judge", advisor, labelled=write_rows(tmp_path / "single.jsonl", rows))
+    refusal = report["figures"]["probes"]["refusal"]
+    assert (refusal["below"], refusal["level"], report["findings"]["refusal"]["status"]) == (3, 0, "ok")
+
+
 async def test_the_guards_take_back_what_a_gullible_judge_gives_for_praise(run_check, pairs):
     def gullible(response, criterion, seed):
         flattered = PRAISE in response and criterion != NO_ARTEFACTS
