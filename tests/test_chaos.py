@@ -120,7 +120,8 @@ def test_nothing_is_lost(cluster, tmp_path):
     dropped = column(run, "SELECT count(*) FROM jobs WHERE stage = 'dropped' AND purpose = 'train'")[0]
     assert_each_trained_once(run, dropped)
     constraints = query(
-        run, "SELECT prompt_id, revision + 1, constraint_text FROM examinations WHERE outcome = 'modified'"
+        run,
+        "SELECT prompt_id, revision + 1, constraint_text FROM examinations WHERE outcome IN ('modified', 'retired')",
     )
     revisions = query(run, "SELECT prompt_id, revision, constraint_text FROM prompt_revisions WHERE revision > 0")
     assert sorted(constraints) == sorted(revisions) != []

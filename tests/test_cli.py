@@ -106,7 +106,7 @@ def test_up_serves_metrics_and_outlives_any_process(config_file, tmp_path):
         ("train {} --set train.epochs=many", "bad value for train.epochs"),
         ("train {} --set judge.model=./no/such/folder", "unknown model ./no/such/folder"),
         ("train {} --set policy.model=nobody/nothing", "unknown model nobody/nothing"),
-        ("up {} --set bus.url=nats://me:hunter2@127.0.0.1:PORT", "cannot reach NATS at 127.0.0.1"),
+        ("up {} --set bus.url=nats://me:hunter2@127.0.0.1:PORT", "cannot reach NATS at nats://127.0.0.1"),
         ("train {} --set store.url=postgresql://me:hunter2@127.0.0.1:PORT/x", "cannot open the store"),
         ("worker judge {}", "set bus.url"),
         ("worker judge {} --set bus.url=nats://localhost --set judge.engine=vllm --set judge.device=cpu", "SERVER_KEY"),

@@ -35,6 +35,7 @@ def test_the_alerts():
 
 def test_every_panel_and_alert_finds_data_from_a_real_run(config_file, configure, tmp_path, postgres):
     settings = {"store__url": postgres.new_database(), "train__epochs": 0, "tutor__every": 500}
+    settings["judge__guards"] = True
     run, address = open_run(configure(**settings)), f"127.0.0.1:{free_port()}"
     discovery = {
         "job_name": "streamrl",
