@@ -27,7 +27,7 @@ DEMANDS: tuple[str, ...] = (
     "use",
     "write",
 )
-DEMANDS += ("attribute", "check", "handle", "justify", "state")
+DEMANDS += ("check", "handle", "justify", "state")
 OPERATORS = ("constrain", "deepen", "specify", "reason", "broaden")
 
 Written = dict[str, Any]
