@@ -57,8 +57,8 @@ def fixed_settings(config: Config) -> dict[str, Any]:
 
 
 def shareable(config: Config) -> dict[str, Any]:
-    """Every setting, less those that may hold a secret."""
-    private = ("bus.url", "store.url", ".server_args", ".api_fields")
+    """Every setting, less those that may hold a secret, and those that `up` sets for each of its processes."""
+    private = ("bus.url", "store.url", ".server_args", ".api_fields", "run.drain_seconds", "metrics.port")
     return {key: attrgetter(key)(config) for key in SETTINGS if not key.endswith(private)}
 
 

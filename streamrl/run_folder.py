@@ -82,11 +82,19 @@ class RunFolder:
         return msgspec.json.decode(self._identity_file.read_bytes(), type=Identity)
 
     def write_identity(self, identity: Identity) -> None:
-        draft = self._identity_file.with_suffix(".new")
-        draft.write_bytes(msgspec.json.encode(identity))
+        write_whole(self._identity_file, msgspec.json.encode(identity))
+
+
+def write_whole(file: Path, content: bytes) -> None:
+    """After a crash, the file is as it was or as it should be."""
+    draft = file.with_name(f".{secrets.token_hex(4)}.new")
+    try:
+        draft.write_bytes(content)
         _sync(draft)
-        draft.replace(self._identity_file)
-        _sync(self.path)
+        draft.replace(file)
+        _sync(file.parent)
+    except OSError as error:
+        raise FatalError(f"cannot write {file}: {error.strerror}") from None
 
 
 @contextmanager

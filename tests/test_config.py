@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from streamrl.config_files import load_config
+from streamrl.config_files import load_config, shareable
 from streamrl.errors import FatalError
 
 ROOT = Path(__file__).parents[1]
@@ -59,3 +59,9 @@ def test_the_paper_preset_is_the_published_recipe():
 def test_the_config_reference_is_current():
     generated = subprocess.check_output([sys.executable, ROOT / "scripts/config_reference.py"], text=True)
     assert (ROOT / "docs/configuration.md").read_text() == generated, "run make docs"
+
+
+def test_what_up_sets_for_one_process_is_not_recorded_as_the_runs():
+    assert shareable(load_config("quickstart", ["run.drain_seconds=0", "metrics.port=9"])) == shareable(
+        load_config("quickstart")
+    )

@@ -1,4 +1,4 @@
-"""Every command, setting and link in the manual exists. tests/test_cli.py runs the README's commands."""
+"""Every command, setting and link in the manual exists."""
 
 import re
 import shlex

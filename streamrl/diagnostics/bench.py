@@ -6,6 +6,7 @@ from typing import TypeVar
 
 from msgspec.structs import asdict, replace
 
+from streamrl.checks.rule import several
 from streamrl.concurrency import OnProgress, all_of, for_each
 from streamrl.config import AdvisorConfig, Config
 from streamrl.diagnostics.figures import Finding, Rate, failures_finding
@@ -84,5 +85,5 @@ class Bench:
         left_out = Rate(len(self.left_out), checked + len(self.left_out))
         finding = failures_finding("sample", left_out, "were left out", self.left_out.values(), MOST_LEFT_OUT)
         few = finding.status == "ok" and checked < FEWEST_PROMPTS
-        detail = f"{checked} prompts" + (f", and a verdict needs {FEWEST_PROMPTS}" if few else "")
+        detail = several(checked, "prompt") + (f", and a verdict needs {FEWEST_PROMPTS}" if few else "")
         return Finding("sample", "unclear" if few else finding.status, f"{detail}; {finding.detail}")

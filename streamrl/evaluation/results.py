@@ -1,7 +1,6 @@
 """An evaluation's result: what is kept of it, and the figures that follow."""
 
 import re
-import secrets
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from itertools import chain
@@ -15,6 +14,7 @@ from streamrl.errors import FatalError
 from streamrl.evaluation.benchmark import Marks, Tally
 from streamrl.evaluation.benchmarks import BENCHMARKS
 from streamrl.evaluation.runner import Attempt, Exam
+from streamrl.run_folder import write_whole
 
 FOLDER = "evaluations"
 REASONS_SHOWN = 3
@@ -139,8 +139,8 @@ def save(folder: Path, result: Result, attempts: Sequence[Attempt]) -> Path:
         | {"marks": each.marks, "failure": each.failure}
         for each in attempts
     )
-    _write(folder / f"{stem}.responses.jsonl", msgspec.json.Encoder().encode_lines(rows))
-    _write(folder / f"{stem}.json", msgspec.json.encode(result))
+    write_whole(folder / f"{stem}.responses.jsonl", msgspec.json.Encoder().encode_lines(rows))
+    write_whole(folder / f"{stem}.json", msgspec.json.encode(result))
     return folder / f"{stem}.responses.jsonl"
 
 
@@ -156,12 +156,3 @@ def load_results(folder: Path) -> list[Result]:
 
 def file_name(name: str) -> str:
     return re.sub(r"[^\w.-]+", "-", name).strip("-.")[-100:]
-
-
-def _write(file: Path, content: bytes) -> None:
-    draft = file.with_name(f".{secrets.token_hex(4)}.new")
-    try:
-        draft.write_bytes(content)
-        draft.replace(file)
-    except OSError as error:
-        raise FatalError(f"cannot write {file}: {error.strerror}") from None

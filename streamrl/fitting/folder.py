@@ -9,7 +9,7 @@ import msgspec
 
 from streamrl.concurrency import OnProgress, for_each
 from streamrl.errors import BadReplyError, ContextOverflowError, FatalError
-from streamrl.run_folder import alone_in
+from streamrl.run_folder import alone_in, write_whole
 
 T = TypeVar("T")
 
@@ -30,7 +30,7 @@ def claimed(folder: Path) -> AbstractContextManager[None]:
 
 def hold_to(folder: Path, settings: Mapping[str, Any], *, begun: bool = True) -> None:
     """Record the settings that shape a stage. Once it has `begun` to keep results, they cannot change."""
-    record, draft = folder / "fit.json", folder / "fit.new"
+    record = folder / "fit.json"
     before = msgspec.json.decode(record.read_bytes()) if record.exists() else {}
     for key, value in settings.items():
         if begun and before.get(key, value) != value:
@@ -38,8 +38,7 @@ def hold_to(folder: Path, settings: Mapping[str, Any], *, begun: bool = True) ->
                 f"cannot resume {folder}: {key} was {before[key]} and is now {value}; "
                 "change it back, or choose a new folder"
             )
-    draft.write_bytes(msgspec.json.format(msgspec.json.encode(before | dict(settings))))
-    draft.replace(record)
+    write_whole(record, msgspec.json.format(msgspec.json.encode(before | dict(settings))))
 
 
 def replies_in(file: Path) -> int:
