@@ -4,6 +4,7 @@ from contextlib import aclosing, suppress
 
 import pytest
 
+from streamrl.bus import jetstream
 from streamrl.bus.jetstream import JetStreamBus
 from streamrl.bus.memory import MemoryBus
 from streamrl.config import BusConfig
@@ -126,7 +127,7 @@ async def test_a_cancellation_that_the_client_drops_still_ends_the_task(nats):
 async def test_a_password_may_hold_any_character_and_is_never_shown(tmp_path, written):
     with Nats(tmp_path, "--user", "me", "--pass", "a/b+c@d#e") as server:
         await (await JetStreamBus.connect(BusConfig(url=f"me:{written}@127.0.0.1:{server.port}"), "run")).aclose()
-        with pytest.raises(FatalError, match=rf"at nats://127\.0\.0\.1:{server.port} \(.*Authorization"):
+        with pytest.raises(FatalError, match=rf"at nats://127\.0\.0\.1:{server.port} \(.*[Aa]uthorization"):
             await JetStreamBus.connect(BusConfig(url=f"nats://me:x{written}@127.0.0.1:{server.port}"), "run")
 
 
@@ -145,3 +146,12 @@ async def test_it_outlasts_an_outage_of_more_reconnections_than_the_clients_limi
             await until(lambda: bus._client.is_connected)
             await bus.put(Role.JUDGE, JOBS[0])
             assert (await take(bus)).job == JOBS[0]
+
+
+async def test_a_refusal_that_is_lost_with_the_connection_is_still_named(monkeypatch):
+    async def reset(*_, **__):
+        raise ConnectionResetError
+
+    monkeypatch.setattr(jetstream.Client, "connect", reset)
+    with pytest.raises(FatalError, match="authorization"):
+        await jetstream.JetStreamBus.connect(BusConfig(url="nats://127.0.0.1:1"), "run")

@@ -135,7 +135,7 @@ def test_the_worker_units_command_runs_a_whole_run_over_tls_and_leaks_no_secret(
         assert [process.wait(120) for process in (*workers, start("rollout-2"))] == [0] * 5
 
         wrong = streamrl("worker", "judge", config_file, code=75, bus__url=f"tls://me:hunter3@127.0.0.1:{nats.port}")
-        assert "Authorization" in wrong.stderr
+        assert "authorization" in wrong.stderr.lower()
 
     assert report("status", run)["ledger"]["trained"] == 96
     assert json.loads((tmp_path / "learner.log").read_text().splitlines()[0])["role"] == "learner"

@@ -119,7 +119,10 @@ class JetStreamBus:
                     address, tls=tls, error_cb=note, max_reconnect_attempts=1, reconnect_time_wait=1, **credentials
                 )
         except (nats.errors.Error, OSError, ValueError) as error:
-            cause = first_line(problems[0] if problems else error)
+            problem = problems[0] if problems else error
+            # The server closes right after its refusal, which may be lost with the connection.
+            hung_up = isinstance(problem, ConnectionResetError | BrokenPipeError | nats.errors.UnexpectedEOF)
+            cause = "it hung up, as it does when authorization fails" if hung_up else first_line(problem)
             raise TryAgainError(f"cannot reach NATS at {address} ({cause}); start it, or correct bus.url") from None
         # Once connected, keep trying: the run's stall deadline bounds the wait.
         client.options["max_reconnect_attempts"] = -1
