@@ -29,12 +29,13 @@ def heldout_rewards(tx: Transaction, version: int) -> dict[str, float]:
 def cost(tx: Transaction, step: int) -> Cost:
     """Up to and including `step`."""
     keys = tx.select(jobs, "job_key").where(jobs.c.step <= step, jobs.c.purpose != Purpose.EVALUATE)
-    sampled = responses.c.job_key.in_(keys)
+    sampled = tx.select(responses, func.count(), func.sum(responses.c.tokens)).where(responses.c.job_key.in_(keys))
+    rollouts, tokens = tx.connection.execute(sampled).one()
     return Cost(
         steps=step,
         seconds=tx.value(tx.select(steps, func.sum(steps.c.seconds)).where(steps.c.step <= step)) or 0,
-        rollouts=tx.value(tx.select(responses, func.count()).where(sampled)),
-        rollout_tokens=tx.value(tx.select(responses, func.sum(responses.c.tokens)).where(sampled)) or 0,
+        rollouts=rollouts,
+        rollout_tokens=tokens or 0,
         verdicts=tx.value(tx.select(verdicts, func.count()).where(verdicts.c.job_key.in_(keys))),
         examinations=tx.value(tx.select(examinations, func.count()).where(examinations.c.step <= step)),
     )

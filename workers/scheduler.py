@@ -43,8 +43,8 @@ def _due_jobs(tx: Transaction, run: Run) -> list[Job]:
     plan = run.current_plan(tx)
     steps = plan.horizon(version)
     due = plan.last_evaluation(version)
-    stages = jobs.stages(tx, version, steps.stop) | jobs.stages(tx, due, due)
     keys = {each: job_key(Purpose.EVALUATE, due, each) for each in run.heldout if due or not version}
+    stages = jobs.stages(tx, version, steps.stop) | (jobs.stages(tx, due, due) if keys else {})
     heldout = [each for each, key in keys.items() if key not in stages]
     revisions = history.latest_revisions(tx, {*heldout, *(each for step in steps for each in plan.prompts(step))})
     # Only the first evaluation holds training up, until its answers are sampled from the starting model.

@@ -15,9 +15,9 @@ from streamrl.engines.base import Question, Sampling
 from streamrl.engines.pool import Engines
 from streamrl.errors import BadReplyError, ContextOverflowError, CutOffError, FatalError
 from streamrl.prompts import as_text
-from streamrl.rubric_writing import write_rubric
 from streamrl.seeds import derive_seed
 from streamrl.templating import load_templates
+from streamrl.tutoring.tutor import Tutor
 
 T = TypeVar("T")
 
@@ -31,6 +31,7 @@ class Bench:
     ) -> None:
         self.config, self.engines = config, engines
         self.templates = load_templates(config.run.templates)
+        self.tutor = Tutor(config, self.templates, engines)
         self.left_out: dict[str, str] = {}
         self._progress = progress
 
@@ -58,9 +59,7 @@ class Bench:
     async def with_rubric(self, sample: Sample) -> Sample:
         if sample.rubric:
             return sample
-        writer, template = self.config.writer, self.templates["rubric"]
-        advisor, seed = await self.engines.advisor(writer), self.seed("rubric", sample)
-        return replace(sample, rubric=await write_rubric(advisor, writer, template, sample.messages, seed))
+        return replace(sample, rubric=await self.tutor.write_rubric(sample.messages, self.seed("rubric", sample)))
 
     async def complete(self, sample: Sample, rollouts: int | None = None) -> Sample:
         """With a rubric, and with the policy's answers if it has none: `rollouts` of them, or else a group."""

@@ -19,7 +19,6 @@ from streamrl.rubrics import reward
 from streamrl.seeds import derive_seed
 from streamrl.tutoring import Case, Examination
 from streamrl.tutoring.triggers import WITHOUT_ROLLOUTS, examination_route
-from streamrl.tutoring.tutor import Tutor
 
 
 class Trial(msgspec.Struct, frozen=True):
@@ -62,7 +61,6 @@ def _needs_judge(config: TutorConfig, labelled: bool) -> bool:
 
 async def examine_samples(bench: Bench, samples: Sequence[Sample]) -> list[Examined]:
     config = bench.config
-    tutor = Tutor(config, bench.templates, bench.engines)
     rollouts = config.tutor.rollouts if examination_route(config.tutor) is Route.JUDGED else None
     complete = partial(bench.complete, rollouts=rollouts)
     # Each prompt may borrow from the next, so all answers come first.
@@ -94,7 +92,7 @@ async def examine_samples(bench: Bench, samples: Sequence[Sample]) -> list[Exami
             else:
                 draw = random.Random(seed).random()
                 case = Case(revision, sample.answers, score.rewards, score.base_rewards[:own], seed, draw, typical_gap)
-            return Trial(pair, await tutor.examine(case))
+            return Trial(pair, await bench.tutor.examine(case))
 
         return Examined(sample, await all_of(*map(trial, pairs)))
 

@@ -14,7 +14,7 @@ from streamrl.rubrics import Rubric
 
 CRITERIA_PER_CONSTRAINT = 2
 # Opening with one of these steers a small model from commenting on the pair to giving an instruction.
-DEMANDS: tuple[str, ...] = (
+DEMANDS = (
     "describe",
     "do not",
     "end",
@@ -26,8 +26,11 @@ DEMANDS: tuple[str, ...] = (
     "start",
     "use",
     "write",
+    "check",
+    "handle",
+    "justify",
+    "state",
 )
-DEMANDS += ("check", "handle", "justify", "state")
 OPERATORS = ("constrain", "deepen", "specify", "reason", "broaden")
 
 Written = dict[str, Any]
