@@ -4,12 +4,15 @@ import asyncio
 import json
 import math
 import time
+from contextlib import aclosing
 
 import pytest
 from aiohttp import web
 from prometheus_client import REGISTRY
 
 from streamrl import metrics
+from streamrl.config import ModelConfig
+from streamrl.engines.remote.server import Server, ServerDownError
 from streamrl.errors import RunFailedError
 from streamrl.judges import grade, make_judge
 from streamrl.messages import Role
@@ -24,6 +27,7 @@ from tests.conftest import on_servers
 from tests.fake_servers import HANG, FakeApi, FakeSglang, FakeVllm, error
 from tests.fakes import yes
 from tests.pipeline import run_to_end
+from tests.servers import free_port
 
 TEMPLATES = load_templates()
 
@@ -233,3 +237,27 @@ async def test_one_overlong_answer_costs_the_logit_judge_no_repeat(kind, start_s
     results = await scores(await judge_on(server, kind="logit"), ["Hi", "x" * 600], criteria=2)
     assert [isinstance(result, str) for result in results] == [False, False, True, True]
     assert len([body for body in server.requests if "messages" not in body]) == 4
+
+
+@pytest.mark.parametrize(
+    ("scheme", "exempt", "tunnelled"), [("https", "", 1), ("https", "127.0.0.1", 0), ("http", "", 0)]
+)
+async def test_a_proxy_only_ever_tunnels(monkeypatch, scheme, exempt, tunnelled):
+    seen = []
+
+    async def refuse(reader, writer):
+        seen.append(await reader.readuntil(b"\r\n\r\n"))
+        writer.write(b"HTTP/1.1 407 Who are you\r\nContent-Length: 0\r\n\r\n")
+        writer.close()
+
+    async with await asyncio.start_server(refuse, "127.0.0.1") as proxy:
+        address = f"http://me:hunter2@127.0.0.1:{proxy.sockets[0].getsockname()[1]}"
+        for name, value in {"https_proxy": address, "http_proxy": address, "no_proxy": exempt}.items():
+            monkeypatch.setenv(name, value)
+        monkeypatch.setenv("STREAMRL_API_KEY", "sk-secret")
+        async with aclosing(Server(f"{scheme}://127.0.0.1:{free_port()}", ModelConfig(engine="openai"))) as server:
+            with pytest.raises(ServerDownError) as failure:
+                await server.request("GET", "/models")
+    assert [request.split()[0] for request in seen] == [b"CONNECT"] * tunnelled
+    assert all(b"Proxy-Authorization" in request and b"sk-secret" not in request for request in seen)
+    assert "hunter2" not in str(failure.value)

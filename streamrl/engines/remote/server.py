@@ -7,6 +7,8 @@ from email.utils import parsedate_to_datetime
 from http import HTTPStatus
 from time import time
 from typing import Any, TypeVar
+from urllib.parse import urlsplit
+from urllib.request import getproxies, proxy_bypass
 
 import aiohttp
 import msgspec
@@ -55,7 +57,8 @@ class Server:
         self._slots = asyncio.Semaphore(config.concurrency)
         self._quiet_until = 0.0
         # The semaphore is the limit, and servers close an idle connection after 5 s.
-        self._session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=3))
+        connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=3)
+        self._session = aiohttp.ClientSession(connector=connector, proxy=_proxy(url))
 
     async def infer(self, path: str, body: dict[str, Any], reply: type[T]) -> T:
         """A request that runs the model. Its deadline starts once it has a slot."""
@@ -84,7 +87,9 @@ class Server:
             ) as response:
                 content = await response.read()
         except aiohttp.ClientError as error:
-            raise ServerDownError(f"cannot reach {self.url} ({first_line(error)})") from None
+            # The error may quote a proxy's URL, with its password.
+            cause = re.sub(r"\S*@", "", first_line(error))
+            raise ServerDownError(f"cannot reach {self.url} ({cause})") from None
         except TimeoutError:
             raise ServerFaultError(f"{self.url} did not answer within {seconds:g} s") from None
         if response.status != HTTPStatus.OK:
@@ -121,6 +126,12 @@ class Server:
 
     def key_variable(self, path: str) -> str:
         return self.config.key_variable
+
+
+def _proxy(url: str) -> str | None:
+    """Only for HTTPS, which it tunnels: a proxy would read the key in plain HTTP. `trust_env` does both, and .netrc."""
+    address = urlsplit(url)
+    return getproxies().get("https") if address.scheme == "https" and not proxy_bypass(address.netloc) else None
 
 
 def _error_fields(text: str) -> dict[str, Any]:
