@@ -114,7 +114,7 @@ async def main():
             settings += ["judge.kind=reasoning", "judge.reason_chars=20", "judge.guards=false", *options.overrides]
             config = load_config("quickstart", settings)
             async with aclosing(Engines()) as engines:
-                await serving.with_servers(config, "quickstart", settings, part(config, engines, corpus, Path(folder)))
+                await serving.with_servers(config, part(config, engines, corpus, Path(folder)))
 
 
 if __name__ == "__main__":

@@ -19,7 +19,10 @@ ACTIVE = [stage for stage in Stage if stage not in SETTLED]
 def issue(tx: Transaction, lease: Lease, due: Sequence[Job]) -> list[tuple[Job, Stage]]:
     check_lease(tx, lease)
     known = stages(tx, min(job.step for job in due), max(job.step for job in due))
-    issued = [(job, _first_stage(job)) for job in due if job.key not in known]
+    # An operator may have retired a constraint since these fell due, and cannot while the lease is locked.
+    latest = history.latest_revisions(tx, {job.prompt_id for job in due})
+    current = [job for job in due if job.revision == latest.get(job.prompt_id)]
+    issued = [(job, _first_stage(job)) for job in current if job.key not in known]
     rows = [
         msgspec.structs.asdict(job)
         | {"job_key": job.key, "stage": stage, "reason": "no rubric could be written" if stage in SETTLED else None}

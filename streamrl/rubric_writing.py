@@ -16,7 +16,7 @@ Schema = dict[str, Any]
 
 MAX_CRITERION_CHARS = 500
 LIGHTEST, HEAVIEST = 10, 100
-SENTENCE_ENDS = ".?\u3002\uff1f"
+SENTENCE_ENDS = ".?!\u3002\uff1f\uff01"
 
 
 class WrittenCriterion(msgspec.Struct):

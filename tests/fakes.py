@@ -86,3 +86,6 @@ class ScriptedEngines:
 
     async def advisor(self, _):
         return self.frozen
+
+    async def aclose(self):
+        pass

@@ -113,7 +113,7 @@ async def test_a_study_trains_evaluates_and_compares(configs, tmp_path, monkeypa
     run = arms[2].folder
     overrides = ["judge.kind=reasoning", "judge.attempts=30"]
     second = Request("heldout", judge=arms[0].config.judge.model + "/../second", overrides=overrides)
-    monkeypatch.setattr("streamrl.cli.frozen_models.model_folder", lambda *_, **__: None)
+    monkeypatch.setattr("streamrl.hub.model_folder", lambda *_, **__: None)
     own, by_second, _ = await evaluate(
         checkpoint(run, None), [Request("heldout"), second, Request("ifeval", data, limit=2)]
     )

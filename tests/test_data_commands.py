@@ -17,6 +17,7 @@ from streamrl.cli.exporting import export_data, export_model
 from streamrl.config_files import load_config, shareable
 from streamrl.data import read_prompts, select_prompts
 from streamrl.data.configured import training_rules
+from streamrl.engines import pool
 from streamrl.engines.remote.launch import launches
 from streamrl.errors import FatalError
 from streamrl.limits import prompt_fits
@@ -94,6 +95,32 @@ def test_a_run_takes_what_check_shows_and_nothing_held_out(untidy, configure, tm
     assert imported(config)[3:] == ["p0"]
     leaky = configure(data__heldout=untidy, data__skip_bad_rows=True, data__keep_overlap=True, run__dir=tmp_path / "2")
     assert "e" in imported(leaky)
+
+
+ONE, OTHER = {"prompt": "One.\nTwo."}, [{"criterion": "Is it other?", "weight": 1}]
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "kept"),
+    [
+        ({"id": "a"}, {"id": "b"}, 1),
+        ({"id": "a"}, {"id": "b", "prompt": " One.\r\nTwo.\n"}, 1),
+        ({"id": "a"}, {"rubric": JUDGED}, 1),
+        ({"id": "a", "rubric": JUDGED}, {"id": "b"}, 1),
+        ({"id": "a", "rubric": JUDGED}, {}, 1),
+        ({"rubric": JUDGED}, {"id": "b", "rubric": JUDGED}, 1),
+        ({"rubric": JUDGED}, {"id": "b", "rubric": OTHER}, 2),
+        ({}, {"id": "b", "rubric": OTHER}, 2),
+        ({"id": "a"}, {"id": "b", "prompt": "One. Two."}, 2),
+    ],
+)
+def test_a_repeat_is_the_same_in_one_file_and_when_added_later(configure, tmp_path, first, second, kept):
+    rows = [ONE | first, ONE | second]
+    assert len(read_prompts(str(write_rows(tmp_path / "both.jsonl", rows)))) == kept
+    write_rows(tmp_path / "prompts.jsonl", rows[:1])
+    open_run(configure())
+    add_prompts(tmp_path / "run", write_rows(tmp_path / "more.jsonl", rows[1:]))
+    assert len(imported(configure())) == kept
 
 
 def test_a_sample_depends_on_the_seed_and_the_ids_alone(tmp_path):
@@ -213,8 +240,7 @@ def make_rubrics(config_file, tmp_path, monkeypatch):
 
     async def make(reply, *overrides, out="out.jsonl", heldout=False):
         engines = ScriptedEngines(advisor=ScriptedAdvisor(reply))
-        engines.aclose = lambda: asyncio.sleep(0)
-        monkeypatch.setattr(rubrics_ahead, "Engines", lambda: engines)
+        monkeypatch.setattr(pool, "Engines", lambda: engines)
         await rubrics_ahead.make_rubrics(str(config_file), overrides, tmp_path / out, heldout=heldout)
         return [question.messages[0].content for question in engines.frozen.questions]
 
@@ -227,10 +253,13 @@ async def test_rubrics_are_bought_once_and_serve_any_run(make_rubrics, configure
 
     with pytest.raises(FatalError, match="job_seconds"):
         await make_rubrics(hangs_at_the_third, "writer.jobs=1", "run.job_seconds=0.05")
-    with (tmp_path / "out.partial.jsonl").open("ab") as journal:
-        journal.write(b'{"id": "p3", "prompt": "\xf0\x9f')
+
+    def fails_at_the_fourth(question):
+        assert not re.search("Prompt [12]", question.messages[0].content)
+        return "?" if "Prompt 4." in question.messages[0].content else RUBRIC
+
     with pytest.raises(FatalError, match="1 prompts have no rubric"):
-        await make_rubrics(lambda question: "?" if "Prompt 4." in question.messages[0].content else RUBRIC)
+        await make_rubrics(fails_at_the_fourth)
     [request] = await make_rubrics(lambda _: RUBRIC)
     assert "Prompt 4." in request
     assert await make_rubrics(lambda _: RUBRIC) == []
@@ -258,7 +287,7 @@ async def test_rubrics_follow_the_sample_and_overwrite_nothing_else(make_rubrics
 async def test_rubrics_start_the_writers_servers_alone(make_rubrics, monkeypatch):
     planned = []
 
-    def with_servers(config, _source, _overrides, work):
+    def with_servers(config, work, frozen):
         planned.extend((each.role, each.port) for each in launches(config))
         return work
 

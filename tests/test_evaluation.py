@@ -11,8 +11,7 @@ from streamrl.cli import serving
 from streamrl.cli.app import app
 from streamrl.cli.evaluating import evaluate
 from streamrl.cli.exams import Request, Subject, choose_subject, prepare
-from streamrl.config_files import load_config
-from streamrl.engines.remote.launch import launches, server_command
+from streamrl.engines.remote.launch import launches
 from streamrl.errors import CutOffError, FatalError, RunFailedError
 from streamrl.evaluation import results
 from tests.conftest import prompt_rows, write_rows
@@ -230,9 +229,8 @@ def test_followbench_leaves_out_the_chinese_edition(tmp_path):
 async def test_a_server_that_no_url_names_is_started_with_the_model(tmp_path, start_server, model, monkeypatch):
     server, commands = await start_server(FakeVllm), []
 
-    async def with_servers(config, source, overrides, work):
-        config = load_config(source, overrides)
-        commands.extend(server_command(config, each, each.settings.model, "127.0.0.1")[0] for each in launches(config))
+    async def with_servers(config, work, frozen):
+        commands.extend(serving._server_process(config, each)[0] for each in launches(config, frozen=frozen))
         return await work
 
     monkeypatch.setattr(serving, "with_servers", with_servers)

@@ -15,7 +15,7 @@ from streamrl.cli.app import app
 from streamrl.cli.fitting.distilling import distill
 from streamrl.cli.fitting.stages import Stages
 from streamrl.engines.local.engine import LocalEngine
-from streamrl.errors import BadReplyError
+from streamrl.errors import CutOffError
 from streamrl.fitting import sft
 from streamrl.fitting.examples import Encoder
 from streamrl.fitting.recipe import Recipe
@@ -141,12 +141,14 @@ def test_fit_rubrics_measures_both_models_on_unseen_prompts(streamrl, config_fil
     assert streamrl(*command) == result
     assert (len(advisor.questions), len(trained_on)) == (4, 6)
     write_rows(rows, prompt_rows(9, rubric))
-    with pytest.raises(StoppedError, match="the data was"):
+    with pytest.raises(StoppedError, match="the training data was"):
         streamrl(*command)
     write_rows(rows, prompt_rows(8, rubric))
-    shutil.rmtree(out / "model")
     with pytest.raises(StoppedError, match="--epochs was 1 and is now 2"):
         streamrl(*command, "--epochs=2")
+    shutil.rmtree(out / "model")
+    streamrl(*command, "--epochs=2")
+    assert advisor.models[4:] == [str(out / "model")] * 2
     write_rows(rows, [*prompt_rows(2, rubric), {"prompt": "Bare."}])
     with pytest.raises(StoppedError, match="line 3: the row has no rubric"):
         streamrl(*command)
@@ -186,7 +188,7 @@ def test_fit_verifier_runs_sft_and_then_grpo_through_the_pipeline(streamrl, conf
 def test_distill_buys_each_answer_once_and_trains_on_those_that_came(streamrl, config_file, model, advisor, trained_on):
     def reply(question, crash):
         if question.messages[0].content == "Prompt 2.":
-            raise BadReplyError("garbled")
+            raise CutOffError("cut off", "On")
         if question.messages[0].content == crash:
             raise OSError("the power failed")
         return f"On {question.messages[0].content}"
@@ -205,6 +207,13 @@ def test_distill_buys_each_answer_once_and_trains_on_those_that_came(streamrl, c
     wanted = {tuple(encode((Turn("user", each),), think=False)): f"On {each}" for each in prompts}
     assert requests_and_replies(model, trained_on) == wanted
     assert Path(result["settings"]["policy.model"], "model.safetensors").exists()
+
+    advisor.reply = lambda _: "At last."
+    with pytest.raises(StoppedError, match="the training data was"):
+        streamrl(*command, "--set=tutor.max_tokens=9000")
+    shutil.rmtree(result["settings"]["policy.model"])
+    assert streamrl(*command, "--set=tutor.max_tokens=9000")["rows"]["trained"] == 8
+    assert len(advisor.questions) == 10
 
 
 async def test_distill_needs_only_the_tutors_server_and_teaches_a_base_model_our_format(

@@ -10,12 +10,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from streamrl.engines.base import JsonSchema
+from streamrl.cli.frozen_models import Reply, ask_each
+from streamrl.engines.base import JsonSchema, ask
 from streamrl.engines.local.guidance import Guides
-from streamrl.errors import BadReplyError, FatalError, TryAgainError
+from streamrl.engines.pool import Engines
+from streamrl.errors import CutOffError, FatalError, TryAgainError
 from streamrl.fitting.examples import Encoder, encode_rows
 from streamrl.fitting.figures import Figures, count_matches, verdict_figures
-from streamrl.fitting.folder import Reply, claimed, hold_to, kept_replies
+from streamrl.fitting.folder import claimed, hold_to
 from streamrl.fitting.labels import read_labelled
 from streamrl.fitting.matching import Matcher
 from streamrl.fitting.splitting import set_aside
@@ -27,6 +29,7 @@ from streamrl.tokenizer import load_tokenizer
 from streamrl.verifier import verifier_form, verifier_reply
 from tests import tiny
 from tests.conftest import write_rows
+from tests.evaluations import script, text_of
 
 HELLO = (Turn("user", "Hello"),)
 YES = {"criterion": "Is it short?", "reason": "One word.", "met": "yes"}
@@ -179,32 +182,37 @@ def test_the_grpo_reward_is_agreement_with_each_label(tmp_path):
     assert agreement("yes no") == [False, False]
 
 
-async def test_replies_outlive_a_crash_and_a_torn_line(tmp_path):
-    file, asked = tmp_path / "kept.jsonl", []
+async def test_replies_outlive_a_crash_and_then_need_no_model(configure, tmp_path, monkeypatch):
+    def reply(question):
+        if (text := text_of(question)) == "b" and question.sampling.max_tokens < 9:
+            raise CutOffError("cut off", "")
+        return asyncio.Future() if text == hangs else text * 2
 
-    async def call(key, hangs):
-        asked.append(key)
-        if key == "b":
-            raise BadReplyError("garbled")
-        return await asyncio.Future() if key == hangs else key * 2
+    async def keep(**settings):
+        config = configure(tutor__jobs=1, tutor__attempts=1, **{"tutor__max_tokens": 8} | settings)
+        calls = {
+            key: partial(ask, config=config.tutor, messages=(Turn("user", key),), form=None, parse=str, seed=0)
+            for key in "abc"
+        }
+        return await ask_each("tutor", config, tmp_path / "kept.db", "asking", calls)
 
-    async def keep(hangs, seconds):
-        return await kept_replies(file, str, {key: partial(call, key, hangs) for key in "abc"}, 1, seconds, max)
-
+    advisor, hangs = script(monkeypatch, reply), "c"
     with pytest.raises(TryAgainError, match=r"run\.job_seconds"):
-        await keep("c", 0.2)
-    file.write_bytes(file.read_bytes() + b'{"id": "c", "val')
-    for _ in range(2):
-        assert await keep(None, 60) == [Reply("a", "aa"), Reply("b", failure="garbled"), Reply("c", "cc")]
-    assert asked == list("abcc")
+        await keep(run__job_seconds=0.2)
+    hangs = None
+    assert await keep() == [Reply("a", "aa"), Reply("b", failure="cut off"), Reply("c", "cc")]
+    assert (await keep(tutor__max_tokens=9))[1] == Reply("b", "bb")
+    assert list(map(text_of, advisor.questions)) == list("abccb")
+    monkeypatch.delattr(Engines, "advisor")
+    assert [each.value for each in await keep(tutor__max_tokens=9)] == ["aa", "bb", "cc"]
 
 
 def test_a_folder_belongs_to_one_fit(tmp_path):
     with claimed(tmp_path / "out"):
-        hold_to(tmp_path / "out", {"--epochs": 1})
+        hold_to(tmp_path / "out", {"--epochs": 1}, begun=True)
         hold_to(tmp_path / "out", {"--epochs": 2}, begun=False)
         with pytest.raises(FatalError, match="--epochs was 2 and is now 3"):
-            hold_to(tmp_path / "out", {"--epochs": 3})
+            hold_to(tmp_path / "out", {"--epochs": 3}, begun=True)
         with pytest.raises(FatalError, match="in use"), claimed(tmp_path / "out"):
             pass
     with pytest.raises(FatalError, match="holds other files"), claimed(tmp_path):

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file
 
 from streamrl.config_files import load_config
-from streamrl.learning.batches import Example, balance
+from streamrl.learning.batches import Branch, balance
 from streamrl.learning.trainer import Trainer
 from streamrl.messages import Rollout
 from tests import tiny
@@ -24,9 +24,9 @@ COMMON = ["train.minibatch_prompts=3", "train.microbatch_tokens=14", "train.kl=0
 
 @given(st.lists(st.integers(1, 50), min_size=1, max_size=40), st.integers(1, 8))
 def test_ranks_get_equal_tokens_to_within_one_response(lengths, ranks):
-    examples = [Example([1], Rollout([1] * n, [0.0] * n, 0, False), 1.0) for n in lengths]
-    shares = balance(examples, ranks)
-    assert [each for share in shares for each in share] == examples
+    branches = [Branch([1], Rollout([1] * n, [0.0] * n, 0, False), 1.0) for n in lengths]
+    shares = balance(branches, ranks)
+    assert [each for share in shares for each in share] == branches
     for share in shares:
         assert sum(len(each.inputs) + 1 for each in share) <= (sum(lengths) + len(lengths)) / ranks + max(lengths) + 1
 

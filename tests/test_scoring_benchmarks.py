@@ -32,8 +32,8 @@ def test_recorded_infobench_verdicts_add_up_to_their_own_count(shared_data):
     verdicts = {row["id"]: row["eval"] for row in map(json.loads, judged.read_text().splitlines())}
     exam = prepare(Subject("gpt-4", None, responses=str(judged)), Request("infobench", str(folder), judge="any"))
     for attempt in exam.attempts:
-        attempt.marks = [100.0 * verdict for verdict in verdicts[attempt.case.id]]
-        assert len(attempt.marks) == len(attempt.case.questions)
+        attempt.marks = [100.0 * verdict for verdict in verdicts[attempt.item.id]]
+        assert len(attempt.marks) == len(attempt.item.questions)
     means = results.figures(results.result_of(exam, "infobench", "gpt-4", None, {}))[0]
     assert means == pytest.approx({"drfr": 87.60, "drfr_easy": 61000 / 690, "drfr_hard": 136100 / 1560})
 
@@ -41,7 +41,7 @@ def test_recorded_infobench_verdicts_add_up_to_their_own_count(shared_data):
 def test_followbench_in_the_papers_setting(shared_data):
     def cases(**options):
         request = Request("followbench", str(shared_data / "followbench"), judge="any", repeats=1, **options)
-        return [attempt.case for attempt in prepare(Subject("model", None), request).attempts]
+        return [attempt.item for attempt in prepare(Subject("model", None), request).attempts]
 
     assert (len(cases()), sum(case.subset == "mixed" for case in cases())) == (620, 85)
     assert sum(bool(case.rule) for case in cases()) == 150

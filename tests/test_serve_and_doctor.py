@@ -81,8 +81,8 @@ async def test_servers_are_checked_before_anything_loads(configure, tmp_path):
 
 async def failures(config):
     doctor = Doctor(config, quiet=True)
-    await doctor.examine("", [])
-    return {finding.check: finding.detail for finding in doctor.findings if not finding.ok}
+    await doctor.examine()
+    return {finding.check: finding.detail for finding in doctor.findings if finding.status != "ok"}
 
 
 @pytest.mark.parametrize("kind", [FakeVllm, FakeSglang])
@@ -138,4 +138,4 @@ async def test_doctor_leaves_a_training_server_alone(start_server, configure):
 
 async def test_doctor_on_the_command_line_with_local_engines(config_file):
     result = await asyncio.to_thread(streamrl, "doctor", config_file, "--json", **SMALL)
-    assert [finding["ok"] for finding in json.loads(result.stdout)] == [True] * 12
+    assert [finding["status"] for finding in json.loads(result.stdout)["findings"]] == ["ok"] * 12

@@ -64,7 +64,7 @@ async def test_a_run_makes_up_a_key_for_its_servers(configure, monkeypatch, give
     monkeypatch.setenv(SERVER_KEY, given)
     monkeypatch.setattr(serving, "_until_generating", ready)
     monkeypatch.setattr(serving, "keep_running", lambda *_, **__: ready())
-    key = await serving.with_servers(configure(judge__engine="vllm", judge__device="cpu"), "", [], work())
+    key = await serving.with_servers(configure(judge__engine="vllm", judge__device="cpu"), work())
     assert key == given if given else len(key) == 32
 
 

@@ -14,7 +14,7 @@ from streamrl.engines.base import Sampling
 from streamrl.engines.remote.sglang import ADMIN_KEY
 from streamrl.engines.remote.vllm import temper
 from streamrl.errors import ContextOverflowError, RunFailedError
-from streamrl.learning.batches import Example, MicroBatch
+from streamrl.learning.batches import Branch, MicroBatch
 from streamrl.learning.publishing import Publisher
 from streamrl.learning.trainer import Trainer
 from streamrl.modeling.weights import read_weights
@@ -53,7 +53,7 @@ class Policy:
         return version, folder
 
     def gap(self, rollouts):
-        batch = MicroBatch([Example(PROMPT, rollout, 0) for rollout in rollouts], torch.device("cpu"))
+        batch = MicroBatch([Branch(PROMPT, rollout, 0) for rollout in rollouts], torch.device("cpu"))
         scores = self.trainer.frozen_scores(batch)
         return (scores.like_sampler - batch.sampler_logprobs).abs().max().item()
 

@@ -69,13 +69,15 @@ async def test_the_database_refuses_to_change_history(run, table):
 
 
 async def test_racing_tutors_extend_a_revision_once(run):
-    job = await sampled(run, examine_job())
+    job, late = await sampled(run, examine_job()), await sampled(run, examine_job(round_=2))
     await asyncio.gather(*(append(run, job, f"Also, say {number}.") for number in range(6)))
     [constraint] = column(run, "SELECT constraint_text FROM tutor_examinations")
     lineage = column(run, "SELECT prompt_text FROM prompt_lineage WHERE prompt_id = 'p0' ORDER BY revision")
     assert lineage == ["Prompt 0.", f"Prompt 0. {constraint}"]
-    await append(run, await sampled(run, examine_job(round_=2)), "Also, fork.")
+    await append(run, late, "Also, fork.")
     assert column(run, "SELECT outcome FROM tutor_examinations ORDER BY round") == ["modified", "refused"]
+    stale = await sampled(run, examine_job(round_=3))
+    assert await run.store.read(jobs.stage_of, stale) is None
 
 
 async def test_the_first_commit_wins_at_every_stage(run):

@@ -28,7 +28,7 @@ async def _schedule(worker: Worker, lease: runs.Lease, bell: Doorbell, wandb: Wa
     store = worker.run.store
     while not await store.read(_is_complete, worker.run):
         if due := await store.read(_due_jobs, worker.run):
-            await _send(worker, await store.write(_issue, lease, due))
+            await _send(worker, await store.write(jobs.issue, lease, due))
         else:
             await bell.wait()
     if wandb:
@@ -53,14 +53,6 @@ def _due_jobs(tx: Transaction, run: Run) -> list[Job]:
         *evaluation_jobs(heldout, due, stages, revisions),
         *plan.training_jobs(version, stages, revisions, may_train=sampled),
     ]
-
-
-def _issue(tx: Transaction, lease: runs.Lease, due: list[Job]) -> list[tuple[Job, Stage]]:
-    """An operator may have retired a constraint since these fell due, and cannot while the lease is locked."""
-    runs.check_lease(tx, lease)
-    latest = history.latest_revisions(tx, {job.prompt_id for job in due})
-    current = [job for job in due if job.revision == latest.get(job.prompt_id)]
-    return jobs.issue(tx, lease, current) if current else []
 
 
 def _is_complete(tx: Transaction, run: Run) -> bool:

@@ -7,8 +7,8 @@ from streamrl.cli.reporting import open_store
 from streamrl.cli.terminal import say
 from streamrl.config_files import data_source, from_values
 from streamrl.data.configured import training_rules
-from streamrl.data.forms import default_id
-from streamrl.data.selection import import_prompts
+from streamrl.data.forms import tidy
+from streamrl.data.selection import Repeats, import_prompts
 from streamrl.errors import FatalError
 from streamrl.plan import Plan
 from streamrl.run_folder import RunFolder
@@ -20,6 +20,9 @@ def add_prompts(path: Path, file: str | Path) -> None:
     with store.transaction() as tx:
         config = from_values(runs.get(tx).config)
         heldout = [each.prompt for each in exports.adapted_prompts(tx, "heldout", 0)]
+        repeats = Repeats()
+        for position, each in enumerate(exports.adapted_prompts(tx, "train", 0)):
+            repeats.add(each.prompt, position)
     rules = replace(training_rules(config, heldout), limit=None)
     offered = [prompt for _, prompt in import_prompts(data_source(str(file), Path.cwd()), rules)]
 
@@ -28,9 +31,9 @@ def add_prompts(path: Path, file: str | Path) -> None:
         tx.take_long()
         known = history.first_epochs(tx)
         for prompt in offered:
-            if prompt.id in known and default_id(history.seed_messages(tx, prompt.id)) != default_id(prompt.messages):
+            if prompt.id in known and tidy(history.seed_messages(tx, prompt.id)) != tidy(prompt.messages):
                 raise FatalError(f"the run has another prompt with the id {prompt.id}; nothing was added")
-        added = [prompt for prompt in offered if prompt.id not in known]
+        added = [prompt for prompt in offered if prompt.id not in known and repeats.first_like(prompt) is None]
         plan, version = Plan(config, known), training.version(tx)
         # The learner plans one step beyond the one that it is publishing.
         furthest = max(version + 2 + config.train.max_lag + config.tutor.lead, jobs.last_step(tx))

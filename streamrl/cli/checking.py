@@ -5,16 +5,18 @@ import secrets
 import shutil
 import tempfile
 from collections.abc import Awaitable, Callable, Collection, Sequence
-from contextlib import aclosing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from streamrl.cli import serving
+from msgspec.structs import replace
+
 from streamrl.cli.bars import progress_bar
+from streamrl.cli.findings import say_finding
+from streamrl.cli.frozen_models import with_models
 from streamrl.cli.terminal import one_line, print_json, say
 from streamrl.config import Config
-from streamrl.config_files import data_source, load_config
+from streamrl.config_files import REQUIRED, data_source, load_config
 from streamrl.diagnostics.bench import Bench
 from streamrl.diagnostics.figures import Finding, worst
 from streamrl.diagnostics.judge_check import grade_samples
@@ -27,8 +29,6 @@ from streamrl.errors import FatalError
 
 T = TypeVar("T")
 
-MARKS = {"ok": ("ok", None), "unclear": ("?", "yellow"), "fail": ("FAIL", "red")}
-
 
 @dataclass(frozen=True)
 class Request:
@@ -38,30 +38,28 @@ class Request:
     prompts: int
     as_json: bool
 
-    def settings(self, *more: str) -> list[str]:
-        # The servers that are started read the config too, and insist on a data.path.
-        return [*(["data.path=unread"] if self.labelled else []), *self.overrides, *more]
-
-    def config(self, *more: str) -> Config:
-        return load_config(self.source, self.settings(*more))
+    def config(self) -> Config:
+        return load_config(self.source, self.overrides, ["policy.model", "judge.model"] if self.labelled else REQUIRED)
 
 
 async def check_judge(request: Request, skip: Collection[str]) -> None:
     config = request.config()
-    # A server for the logit judge has no room for the reasoning judge's replies.
-    roomy = ["judge.kind=reasoning"] if config.judge.kind == "logit" and "second-judge" not in skip else []
     roles = {"judge"} if request.labelled else {"judge", "policy"}
-    bench, groups = await _run(request, roles, roomy, lambda bench, samples: grade_samples(bench, samples, skip))
+    # A server for the logit judge has no room for the reasoning judge's replies.
+    roomy = config.judge.kind == "logit" and "second-judge" not in skip
+    served = replace(config, judge=replace(config.judge, kind="reasoning")) if roomy else config
+    bench, groups = await _run(request, roles, served, lambda bench, samples: grade_samples(bench, samples, skip))
     figures = judge_figures(groups)
     findings = [bench.sample_finding(len(groups)), *judge_findings(config.judge, groups, figures)]
     _report(request, "reward", findings, {"figures": figures, "left_out": bench.left_out, "prompts": groups})
 
 
 async def check_tutor(request: Request) -> None:
-    tutor = request.config().tutor
+    config = request.config()
+    tutor = config.tutor
     if tutor.trigger == "none":
         raise FatalError("tutor.trigger is none, so the tutor does nothing; pass --set tutor.trigger=pairwise")
-    bench, groups = await _run(request, roles_needed(tutor, bool(request.labelled)), [], examine_samples)
+    bench, groups = await _run(request, roles_needed(tutor, bool(request.labelled)), config, examine_samples)
     figures = tutor_figures(groups)
     findings = [bench.sample_finding(len(groups)), *tutor_findings(groups, figures, asks_about_mastery(tutor))]
     for group in () if request.as_json else groups:
@@ -70,7 +68,7 @@ async def check_tutor(request: Request) -> None:
 
 
 async def _run(
-    request: Request, roles: set[str], for_servers: list[str], work: Callable[[Bench, list[Sample]], Awaitable[T]]
+    request: Request, roles: set[str], served: Config, work: Callable[[Bench, list[Sample]], Awaitable[T]]
 ) -> tuple[Bench, T]:
     """Read the sample, start the servers that it needs, and do `work`."""
     config = request.config()
@@ -82,16 +80,13 @@ async def _run(
     if not all(sample.rubric for sample in samples):
         roles = roles | {"writer"}
 
-    async def on_the_bench() -> tuple[Bench, T]:
-        async with aclosing(Engines()) as engines:
-            bench = Bench(config, engines, progress_bar)
-            return bench, await work(bench, samples)
+    async def on_the_bench(engines: Engines) -> tuple[Bench, T]:
+        bench = Bench(config, engines, progress_bar)
+        return bench, await work(bench, samples)
 
     # Servers keep their logs in run.dir, so they are given another. It stays after a failure, for those logs.
     scratch = Path(tempfile.gettempdir(), f"streamrl-check-{secrets.token_hex(8)}")
-    changes = [*for_servers, f"run.dir={scratch}"]
-    served, overrides = request.config(*changes), request.settings(*changes)
-    result = await serving.with_servers_of(roles, served, request.source, overrides, on_the_bench())
+    result = await with_models(roles, replace(served, run=replace(served.run, dir=str(scratch))), on_the_bench)
     shutil.rmtree(scratch, ignore_errors=True)
     return result
 
@@ -126,6 +121,5 @@ def _report(request: Request, subject: str, findings: list[Finding], details: di
         print_json({"status": status, "verdict": verdict, "findings": findings, **details})
         return
     for finding in findings:
-        mark, style = MARKS[finding.status]
-        say(f"{mark:<6}{finding.check:<16}{one_line(finding.detail, 1000)}", style)
+        say_finding(finding)
     say(f"\n{verdict}", "bold")

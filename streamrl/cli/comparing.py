@@ -10,7 +10,7 @@ from typing import Any
 
 from msgspec.structs import asdict
 
-from streamrl.cli.exams import REWARD, heldout_cases
+from streamrl.cli.exams import REWARD, heldout_items
 from streamrl.cli.reporting import open_store
 from streamrl.cli.tables import print_table
 from streamrl.cli.terminal import duration, number, one_line, print_json, say
@@ -107,11 +107,11 @@ def _read(name: str, folder: RunFolder, step: int | None) -> Model:
                 model.cost = asdict(comparisons.cost(tx, step))
             else:
                 model.name = f"untrained {Path(record.config['policy.model']).name}"
-        cases = heldout_cases(folder)
-        if tallies := [tally("reward", case, [rewards[case.id]]) for case in cases if case.id in rewards]:
+        items = heldout_items(folder)
+        if tallies := [tally("reward", item, [rewards[item.id]]) for item in items if item.id in rewards]:
             scores[IN_TRAINING] = tallies
             model.scale = {key: record.settings[key] for key in ("judge.model", *REWARD, "template.judge")}
-            model.scale["rubrics"] = heldout.rubrics_digest(cases)
+            model.scale["rubrics"] = heldout.rubrics_digest(items)
     if not scores:
         raise FatalError(f"{name} has no results; evaluate it first, as in streamrl eval ifeval --run {folder.path}")
     return model

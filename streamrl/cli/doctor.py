@@ -7,16 +7,17 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import aclosing
 from functools import partial
 
-import msgspec
 from msgspec.structs import replace
 from safetensors import safe_open
 
 from streamrl.bus.jetstream import JetStreamBus
 from streamrl.cli import serving, supervisor
-from streamrl.cli.terminal import one_line, print_json, say
+from streamrl.cli.findings import say_finding
+from streamrl.cli.terminal import print_json
 from streamrl.config import MODEL_ROLES, Config
 from streamrl.config_files import load_config
 from streamrl.data.configured import heldout_prompts, training_prompts
+from streamrl.diagnostics.figures import Finding, worst
 from streamrl.engines.pool import Engines
 from streamrl.engines.remote.server import ServerDownError
 from streamrl.errors import BadReplyError, ContextOverflowError, FatalError
@@ -34,14 +35,6 @@ from streamrl.tutoring.tutor import Tutor
 CHECK_SECONDS = 900
 EXAMPLE = Revision("doctor", 0, (Turn("user", "Name a fruit."),), (Criterion("Does the response name a fruit?", 100),))
 
-Check = Callable[[], Awaitable[str]]
-
-
-class Finding(msgspec.Struct):
-    check: str
-    ok: bool
-    detail: str
-
 
 class Doctor:
     def __init__(self, config: Config, quiet: bool) -> None:
@@ -51,14 +44,14 @@ class Doctor:
         self._templates = load_templates(config.run.templates)
         self._engines = Engines()
 
-    async def examine(self, source: str, overrides: Sequence[str]) -> None:
+    async def examine(self) -> None:
         self._folder.create()
         await self._run({"data": self._data, "broker": self._broker, "store": self._store, "disk": self._disk})
         try:
             await serving.check_servers(self._config)
-            await serving.with_servers(self._config, source, overrides, self._examine_engines())
+            await serving.with_servers(self._config, self._examine_engines())
         except FatalError as error:
-            self._note(Finding("servers", False, str(error)))
+            self._note(Finding("servers", "fail", str(error)))
 
     async def _examine_engines(self) -> None:
         from streamrl.cli.policy_checks import PolicyChecks
@@ -71,20 +64,19 @@ class Doctor:
                 await self._run({"log-prob parity": policy.parity, "weight update": policy.there_and_back})
             await self._run({"judge": self._judge, "tutor": self._tutor})
 
-    async def _run(self, checks: dict[str, Check]) -> None:
+    async def _run(self, checks: dict[str, Callable[[], Awaitable[str]]]) -> None:
         for name, check in checks.items():
             try:
-                self._note(Finding(name, True, await asyncio.wait_for(check(), CHECK_SECONDS)))
+                self._note(Finding(name, "ok", await asyncio.wait_for(check(), CHECK_SECONDS)))
             except TimeoutError:
-                self._note(Finding(name, False, f"no result in {CHECK_SECONDS} s; look at the server's log"))
+                self._note(Finding(name, "fail", f"no result in {CHECK_SECONDS} s; look at the server's log"))
             except (FatalError, BadReplyError, ContextOverflowError, ServerDownError) as error:
-                self._note(Finding(name, False, str(error)))
+                self._note(Finding(name, "fail", str(error)))
 
     def _note(self, finding: Finding) -> None:
         self.findings.append(finding)
         if not self._quiet:
-            line = f"{'ok  ' if finding.ok else 'FAIL'}  {finding.check:<16}{one_line(finding.detail, 1000)}"
-            say(line, None if finding.ok else "red")
+            say_finding(finding)
 
     async def _data(self) -> str:
         heldout = await asyncio.to_thread(heldout_prompts, self._config)
@@ -140,8 +132,8 @@ class Doctor:
 
 async def doctor(source: str, overrides: Sequence[str], as_json: bool) -> None:
     visit = Doctor(load_config(source, overrides), quiet=as_json)
-    await visit.examine(source, overrides)
+    await visit.examine()
     if as_json:
-        print_json(visit.findings)
-    if failed := [finding.check for finding in visit.findings if not finding.ok]:
+        print_json({"status": worst(visit.findings), "findings": visit.findings})
+    if failed := [finding.check for finding in visit.findings if finding.status == "fail"]:
         raise FatalError(f"these checks failed: {', '.join(failed)}")

@@ -3,23 +3,23 @@
 import shutil
 import sys
 from collections.abc import Mapping, Sequence
-from contextlib import closing, redirect_stdout, suppress
+from contextlib import redirect_stdout, suppress
 from operator import attrgetter
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Literal
 
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from streamrl.cli.bars import progress_bar
 from streamrl.cli.exams import REWARD, Request, Subject, prepare
+from streamrl.cli.frozen_models import require_judge, with_memo
 from streamrl.cli.tables import print_table
 from streamrl.cli.terminal import number, one_line, print_json, say
-from streamrl.engines.base import Advisor
+from streamrl.engines.memo import MEMO_FILE, Memo
 from streamrl.errors import FatalError, first_line
 from streamrl.evaluation import results, runner
 from streamrl.evaluation.benchmarks import heldout
-from streamrl.evaluation.memo import Memo, NotRememberedError
 from streamrl.evaluation.results import Result
 from streamrl.evaluation.runner import Exam
 from streamrl.seeds import digest
@@ -40,8 +40,6 @@ async def _evaluate(subject: Subject, requests: Sequence[Request]) -> list[Resul
     judged = [exam for exam in exams if exam.needs_judge]
     folder = _make_folder(subject, bool(judged))
     if not subject.responses:
-        from streamrl.cli.frozen_models import require_judge
-
         for exam in judged:
             await require_judge(exam.config)
         if subject.original and subject.copy and not subject.copy.is_dir():
@@ -88,26 +86,23 @@ async def _run(role: Literal["policy", "judge"], exams: Sequence[Exam], folder: 
     """From memory if that is enough, and else with the role's model."""
     verb, phase = ("answering", runner.answer_all) if role == "policy" else ("marking", runner.mark_all)
 
-    async def work(model: Advisor | None) -> None:
-        with closing(Memo(folder and folder / "replies.db", getattr(exams[0].config, role), model)) as memo:
-            for exam in exams:
-                with progress_bar(f"{exam.benchmark.name}: {verb}") as progress:
-                    await phase(exam, memo, progress)
-
-    with suppress(NotRememberedError):
-        await work(None)
-        return
-    from streamrl.cli.frozen_models import with_model
-
     config = exams[0].config
     settings, tokens = getattr(config, role), (config.sampling if role == "policy" else config.judge).max_tokens
-    if settings.engine == "local" and (rows := max(settings.cache_tokens // tokens, 1)) < FEW_ROWS:
-        print(
-            f"The local engine has room for at most {rows} replies of {tokens:,} tokens at a time. "
-            f"For speed, raise {role}.cache_tokens, or set {role}.engine=vllm.",
-            file=sys.stderr,
-        )
-    await with_model(config, role, folder or Path(), work)
+
+    async def work(memo: Memo) -> None:
+        rows = max(settings.cache_tokens // tokens, 1)
+        if memo.has_model and settings.engine == "local" and rows < FEW_ROWS:
+            print(
+                f"The local engine has room for at most {rows} replies of {tokens:,} tokens at a time. "
+                f"For speed, raise {role}.cache_tokens, or set {role}.engine=vllm.",
+                file=sys.stderr,
+            )
+        for exam in exams:
+            with progress_bar(f"{exam.benchmark.name}: {verb}") as progress:
+                await phase(exam, memo, progress)
+
+    logging_there = replace(config, run=replace(config.run, dir=str(folder)))
+    await with_memo(role, logging_there, folder and folder / MEMO_FILE, work)
 
 
 def _name(exam: Exam, subject: Subject) -> str:
@@ -122,10 +117,10 @@ def _protocol(exam: Exam, subject: Subject) -> dict[str, Any]:
     protocol = {key: attrgetter(key)(exam.config) for key in keys}
     if exam.benchmark is heldout.BENCHMARK:
         protocol |= {key: attrgetter(key)(exam.config) for key in REWARD}
-        protocol["rubrics"] = heldout.rubrics_digest(attempt.case for attempt in exam.attempts)
+        protocol["rubrics"] = heldout.rubrics_digest(attempt.item for attempt in exam.attempts)
     if exam.needs_judge:
         protocol["template"] = digest(exam.templates[exam.benchmark.template_name(exam.config.judge)].source)
-    return protocol | {"prompts": digest(*sorted({attempt.case.unit for attempt in exam.attempts}))}
+    return protocol | {"prompts": digest(*sorted({attempt.item.unit for attempt in exam.attempts}))}
 
 
 def show(result: Result, as_json: bool) -> None:

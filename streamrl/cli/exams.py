@@ -1,4 +1,4 @@
-"""From the options of `streamrl eval` to what is evaluated, on which cases and with which settings."""
+"""From the options of `streamrl eval` to what is evaluated, on which items and with which settings."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -10,7 +10,7 @@ from streamrl.cli.reporting import open_store
 from streamrl.config import Config
 from streamrl.config_files import data_source, from_values, read_overrides
 from streamrl.errors import FatalError, suggest
-from streamrl.evaluation.benchmark import Benchmark, Case
+from streamrl.evaluation.benchmark import Benchmark, Item
 from streamrl.evaluation.benchmarks import BENCHMARKS, find_benchmark, heldout
 from streamrl.evaluation.responses import read_responses
 from streamrl.evaluation.results import FOLDER, file_name
@@ -27,6 +27,8 @@ PROTOCOL = {
     "judge.temperature": 0.01,
     "judge.reason_chars": 3000,
 }
+# A server's context is made to hold a prompt this long beside the longest reply, where the model allows it.
+PROMPT_TOKENS = 32768
 PAPER_JUDGE = "gpt-5-mini"
 PAPER_REPEATS = 5
 SETTABLE = ("policy.", "judge.", "sampling.", "servers.", "run.seed", "run.job_seconds")
@@ -101,16 +103,16 @@ def prepare(subject: Subject, request: Request) -> Exam:
     """Everything that can be checked without a model is checked here."""
     benchmark = find_benchmark(request.benchmark)
     config = _configure(subject, request, benchmark)
-    cases = _cases(subject, request, benchmark)
-    usual = [name for name in benchmark.subsets if any(case.subset == name for case in cases)]
-    chosen = select(cases, [] if "all" in request.subsets else request.subsets or usual, request.limit)
+    items = _items(subject, request, benchmark)
+    usual = [name for name in benchmark.subsets if any(item.subset == name for item in items)]
+    chosen = select(items, [] if "all" in request.subsets else request.subsets or usual, request.limit)
     if subject.responses and request.repeats:
         raise FatalError("--repeats is for a model; with --responses, the file's responses to a prompt are its repeats")
     if subject.responses:
-        attempts = read_responses(subject.responses, cases, chosen)
+        attempts = read_responses(subject.responses, items, chosen)
     else:
         repeats = request.repeats or (config.sampling.heldout_size if benchmark is heldout.BENCHMARK else PAPER_REPEATS)
-        attempts = [Attempt(case, repeat) for case in chosen for repeat in range(repeats)]
+        attempts = [Attempt(item, repeat) for item in chosen for repeat in range(repeats)]
     if is_function(config.judge.reward):
         load_function(config.judge.reward)
     exam = Exam(benchmark, config, _templates(request.templates, benchmark, config), attempts)
@@ -144,24 +146,26 @@ def _configure(subject: Subject, request: Request, benchmark: Benchmark[Any]) ->
         values[f"{role}.engine"] = "openai" if urls and engine == "local" else engine
     if values["judge.engine"] == "openai":
         values.setdefault("judge.model", PAPER_JUDGE)
-    return from_values(values)
+    # A judge's context is counted in the policy's tokens, or in its own where responses come from a file.
+    values.setdefault("policy.model", values.get("judge.model", ""))
+    return from_values(values | {"data.max_prompt_tokens": PROMPT_TOKENS})
 
 
-def _cases(subject: Subject, request: Request, benchmark: Benchmark[Any]) -> list[Case]:
+def _items(subject: Subject, request: Request, benchmark: Benchmark[Any]) -> list[Item]:
     if source := (data_source(request.data, Path.cwd()) if request.data else benchmark.hub):
-        cases = list(benchmark.load(source))
-        require_distinct(cases, source)
-        return cases
-    if not (cases := heldout_cases(subject.run) if subject.run else []):
+        items = list(benchmark.load(source))
+        require_distinct(items, source)
+        return items
+    if not (items := heldout_items(subject.run) if subject.run else []):
         raise FatalError("there are no held-out prompts; pass --data FILE, or --run with a run that has data.heldout")
-    return cases
+    return items
 
 
-def heldout_cases(run: RunFolder) -> list[Case]:
+def heldout_items(run: RunFolder) -> list[Item]:
     """Those that have a rubric by now."""
     with open_store(run).transaction() as tx:
         prompts = [each.prompt for each in exports.adapted_prompts(tx, "heldout", None)]
-    return list(heldout.cases_of(prompt for prompt in prompts if prompt.rubric))
+    return list(heldout.items_of(prompt for prompt in prompts if prompt.rubric))
 
 
 def _templates(folder: str, benchmark: Benchmark[Any], config: Config) -> dict[str, PromptTemplate]:

@@ -16,7 +16,7 @@ from streamrl.engines.base import Sampler, Sampling
 from streamrl.engines.pool import Engines, token_servers
 from streamrl.engines.remote.sampler import DOCTOR, Label
 from streamrl.errors import FatalError
-from streamrl.learning.batches import Example, MicroBatch
+from streamrl.learning.batches import Branch, MicroBatch
 from streamrl.learning.publishing import Publisher
 from streamrl.learning.ranks import Ranks
 from streamrl.learning.trainer import Trainer
@@ -84,7 +84,7 @@ class PolicyChecks:
         for rollouts in await all_of(
             *(sampler.sample(prompt_ids, sampling, range(4)) for _ in range(len(policy.server_urls) or 1))
         ):
-            batch = MicroBatch([Example(prompt_ids, rollout, 0.0) for rollout in rollouts], trainer.device.torch)
+            batch = MicroBatch([Branch(prompt_ids, rollout, 0.0) for rollout in rollouts], trainer.device.torch)
             scores = await trainer.device.run(trainer.frozen_scores, batch)
             worst = max(worst, (scores.like_sampler - batch.sampler_logprobs).abs().mean().item())
         if not worst <= PARITY_LIMIT:

@@ -40,13 +40,13 @@ async def train(source: str, overrides: Sequence[str]) -> Run:
     config = load_config(source, overrides)
     if config.train.ranks > 1:
         raise FatalError("train.device names several devices, which takes several processes; use streamrl up")
-    return await _lead(config, source, overrides, partial(_host, roles=list(Role)))
+    return await _lead(config, partial(_host, roles=list(Role)))
 
 
 async def up(source: str, overrides: Sequence[str]) -> None:
     config = load_config(source, overrides)
     nats_server = None if config.bus.url else supervisor.find_nats_server()
-    await _lead(config, source, overrides, lambda run: supervisor.supervise(run, source, overrides, nats_server))
+    await _lead(config, lambda run: supervisor.supervise(run, source, overrides, nats_server))
 
 
 async def worker(role: Role, source: str, overrides: Sequence[str]) -> None:
@@ -114,9 +114,7 @@ def until_stopped(command: Coroutine[Any, Any, object]) -> None:
     asyncio.run(main())
 
 
-async def _lead(
-    config: Config, source: str, overrides: Sequence[str], work: Callable[[Run], Coroutine[Any, Any, None]]
-) -> Run:
+async def _lead(config: Config, work: Callable[[Run], Coroutine[Any, Any, None]]) -> Run:
     """What train and up share: the checks, the inference servers, the progress bar and the summary."""
     await _check_bus(config)
     folder = RunFolder(config.run.dir)
@@ -131,7 +129,7 @@ async def _lead(
             for settings in (getattr(config, role) for role in MODEL_ROLES):
                 if settings is config.policy or not settings.urls:
                     await asyncio.to_thread(model_folder, settings.model, weights=True)
-            await serving.with_servers(config, source, overrides, _once_served(run, work))
+            await serving.with_servers(config, _once_served(run, work))
     reporting.summary(run.store, run.folder)
     return run
 

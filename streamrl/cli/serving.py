@@ -1,4 +1,4 @@
-"""`streamrl serve`, and the inference servers that train, up and doctor start for themselves."""
+"""`streamrl serve`, and the inference servers that other commands start for themselves."""
 
 import asyncio
 import os
@@ -6,17 +6,16 @@ import secrets
 import shlex
 import shutil
 import sys
-from collections.abc import Collection, Coroutine, Sequence
+from collections.abc import Coroutine, Sequence
 from contextlib import aclosing, closing
 from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
 from filelock import FileLock
-from msgspec.structs import replace
 from tenacity import retry, retry_if_exception_type, wait_fixed
 
-from streamrl.cli.processes import is_listening, keep_running, streamrl_command
+from streamrl.cli.processes import is_listening, keep_running
 from streamrl.concurrency import all_of, first_of
 from streamrl.config import MODEL_ROLES, Config, ModelConfig
 from streamrl.config_files import load_config
@@ -43,23 +42,26 @@ def serve(
         raise FatalError(f"{role}.engine is {settings.engine}, which has no server to start; use vllm or sglang")
     if replica > len(settings.devices):
         raise FatalError(f"{role}.device is {settings.device}, which has no replica {replica}")
+    launch = Launch(role, replica - 1, settings)
     if only_wait:
-        asyncio.run(_until_generating(config, [Launch(role, replica - 1, settings)]))
-        return
-    if not only_print:
+        asyncio.run(_until_generating(config, [launch]))
+    elif only_print:
+        command, environment = server_command(config, launch, _model_to_load(config, launch), host)
+        print(shlex.join(["env", *(f"{name}={value}" for name, value in environment.items()), *command]))
+    else:
         _check_installed(config, settings.engine)
         if not key_of(settings):
             raise FatalError(f"a server needs a key; set {settings.key_variable} for it and for whatever calls it")
-    model = _untied_copy(config) if role == "policy" and settings.engine == "vllm" else settings.model
-    command, environment = server_command(config, Launch(role, replica - 1, settings), model, host)
-    if only_print:
-        print(shlex.join(["env", *(f"{name}={value}" for name, value in environment.items()), *command]))
-        return
-    environment[SERVER_KEY] = key_of(settings)
+        command, environment = _server_process(config, launch, host)
+        sys.stdout.flush()
+        os.execve(command[0], command, os.environ | environment)
+
+
+def _server_process(config: Config, launch: Launch, host: str = "127.0.0.1") -> tuple[list[str], dict[str, str]]:
+    command, environment = server_command(config, launch, _model_to_load(config, launch), host)
     # The servers call compilers that are installed beside them.
-    environment["PATH"] = str(Path(command[0]).parent) + os.pathsep + os.environ.get("PATH", "")
-    sys.stdout.flush()
-    os.execve(command[0], command, os.environ | environment)
+    path = str(Path(command[0]).parent) + os.pathsep + os.environ.get("PATH", "")
+    return command, environment | {SERVER_KEY: key_of(launch.settings), "PATH": path}
 
 
 async def check_servers(config: Config) -> None:
@@ -79,9 +81,9 @@ async def check_servers(config: Config) -> None:
             )
 
 
-async def with_servers(config: Config, source: str, overrides: Sequence[str], work: Coroutine[Any, Any, T]) -> T:
+async def with_servers(config: Config, work: Coroutine[Any, Any, T], *, frozen: bool = False) -> T:
     """Start the servers that no URL names, do `work` once they are up, and restart any that dies meanwhile."""
-    if not (planned := launches(config)):
+    if not (planned := launches(config, frozen=frozen)):
         return await work
     # Loopback is open to every user of the machine.
     for launch in planned:
@@ -92,25 +94,14 @@ async def with_servers(config: Config, source: str, overrides: Sequence[str], wo
         await _until_generating(config, planned)
         return await work
 
-    def supervised(launch: Launch) -> Coroutine[Any, Any, Any]:
-        command = streamrl_command(["serve", f"{launch.role}-{launch.replica + 1}", source], overrides)
-        return keep_running(command, {}, logs / f"{launch.role}-server-{launch.replica + 1}.log", may_finish=False)
-
     print(f"Starting {len(planned)} inference servers; their logs are in {logs}", file=sys.stderr)
-    try:
-        return await first_of(work_once_ready(), *map(supervised, planned))
-    finally:
-        work.close()
-
-
-async def with_servers_of(
-    roles: Collection[str], config: Config, source: str, overrides: Sequence[str], work: Coroutine[Any, Any, T]
-) -> T:
-    """Check and start the servers of these roles alone."""
-    idle = {role: replace(getattr(config, role), engine="local", urls=()) for role in MODEL_ROLES if role not in roles}
     with closing(work):
-        await check_servers(served := replace(config, **idle))
-        return await with_servers(served, source, overrides, work)
+        processes = [await asyncio.to_thread(_server_process, config, launch) for launch in planned]
+        supervised: list[Coroutine[Any, Any, Any]] = [
+            keep_running(*process, logs / f"{launch.role}-server-{launch.replica + 1}.log", may_finish=False)
+            for launch, process in zip(planned, processes, strict=True)
+        ]
+        return await first_of(work_once_ready(), *supervised)
 
 
 async def _until_generating(config: Config, planned: Sequence[Launch]) -> None:
@@ -174,8 +165,10 @@ async def _why_down(url: str, settings: ModelConfig) -> str | None:
     return None
 
 
-def _untied_copy(config: Config) -> str:
+def _model_to_load(config: Config, launch: Launch) -> str:
     """vLLM's reload keeps the old output head of a model that it started as tied, so it is given an untied copy."""
+    if not launch.takes_weights or launch.settings.engine != "vllm":
+        return launch.settings.model
     base = model_folder(config.policy.model, weights=True)
     if msgspec.json.decode((base / "config.json").read_bytes()).get("tie_word_embeddings") is False:
         return config.policy.model

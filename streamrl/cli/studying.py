@@ -90,7 +90,7 @@ async def _check(arms: Sequence[Arm], request: Request) -> None:
 
 
 async def _train(arm: Arm, up: bool, quiet: bool) -> None:
-    verb = "up" if up or "," in arm.config.train.device else "train"
+    verb = "up" if up or arm.config.train.ranks > 1 else "train"
     log = RunFolder(arm.folder).logs / "study.log" if quiet else None
     async with child(streamrl_command([verb, arm.source], arm.overrides), {}, log) as process:
         if await process.wait():

@@ -7,7 +7,7 @@ from unicodedata import normalize
 
 import msgspec
 
-from streamrl.data.rows import Row
+from streamrl.data.rows import Row, by_name
 from streamrl.prompts import Conversation, Prompt, Turn
 from streamrl.rubrics import Rubric, validate_rubric
 from streamrl.seeds import digest
@@ -33,7 +33,7 @@ class _Fields(msgspec.Struct):
 def to_prompt(raw: Row) -> Prompt:
     """Raises ValueError, with the cause."""
     # Tables pad the fields that a row lacks with null, NaN or an empty cell.
-    row = {name.strip().lower(): value for name, value in raw.items() if value not in (None, "") and value == value}
+    row = by_name({name: value for name, value in raw.items() if value not in (None, "") and value == value})
     field = next((name for name in PROMPT_FIELDS if name in row), None)
     if field is None:
         found = ", ".join(map(repr, raw))[:200]
@@ -55,10 +55,13 @@ def to_prompt(raw: Row) -> Prompt:
     return Prompt(prompt_id, messages, fields.rubric)
 
 
+def tidy(messages: Conversation) -> Conversation:
+    """Without what editors change: line endings, outer white space and Unicode form."""
+    return tuple([Turn(turn.role, normalize("NFC", turn.content.replace("\r\n", "\n").strip())) for turn in messages])
+
+
 def default_id(messages: Conversation) -> str:
-    """Blind to what editors change: line endings, outer white space and Unicode form."""
-    tidy = [Turn(turn.role, normalize("NFC", turn.content.replace("\r\n", "\n").strip())) for turn in messages]
-    return digest(msgspec.json.encode(tidy).decode())
+    return digest(msgspec.json.encode(tidy(messages)).decode())
 
 
 def to_row(prompt: Prompt) -> Row:

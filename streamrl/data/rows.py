@@ -57,6 +57,11 @@ def scan_rows(source: str) -> Scan:
         raise _cannot_read(source, error) from None
 
 
+def by_name(fields: Row) -> Row:
+    """Names in any case, and with stray spaces, are the same names."""
+    return {name.strip().lower(): value for name, value in fields.items()}
+
+
 def unit(source: str) -> str:
     return "row" if tables.is_table(source) else "line"
 

@@ -10,7 +10,7 @@ from enum import StrEnum
 import msgspec
 import structlog
 
-from streamrl.data.forms import default_id, to_prompt
+from streamrl.data.forms import default_id, tidy, to_prompt
 from streamrl.data.rows import place, scan_rows, unit
 from streamrl.errors import FatalError
 from streamrl.prompts import Conversation, Prompt
@@ -106,11 +106,28 @@ def tally(counts: Counter[Cause]) -> str:
     return ", ".join(f"{count:,} {_TALLIED[cause]}" for cause, count in counts.items())
 
 
+class Repeats:
+    """Equal messages are repeats, unless a prompt has both an id and a rubric of its own."""
+
+    def __init__(self) -> None:
+        # Fingerprints of messages, alone and with a rubric, and the line that had each first.
+        self._first: dict[int, int] = {}
+
+    def add(self, prompt: Prompt, line: int) -> None:
+        self._first.setdefault(key := hash(tidy(prompt.messages)), line)
+        if prompt.rubric:
+            self._first[hash((key, msgspec.json.encode(prompt.rubric)))] = line
+
+    def first_like(self, prompt: Prompt) -> int | None:
+        key = hash(tidy(prompt.messages))
+        if key in self._first and prompt.rubric and prompt.id != default_id(prompt.messages):
+            key = hash((key, msgspec.json.encode(prompt.rubric)))
+        return self._first.get(key)
+
+
 def _distinct(source: str, reject: Reject) -> Numbered:
-    """Equal messages are repeats, unless a row has both an id and a rubric of its own."""
-    # A fingerprint of an id or of a row's content, and the line that had it first.
-    first: dict[int, int] = {}
-    earlier = unit(source)
+    repeats, earlier = Repeats(), unit(source)
+    named: dict[int, int] = {}
     for line, row in scan_rows(source):
         try:
             if isinstance(row, str):
@@ -119,14 +136,14 @@ def _distinct(source: str, reject: Reject) -> Numbered:
         except ValueError as error:
             reject(Rejection(line, Cause.BAD, str(error)))
             continue
-        name, content = hash(prompt.id), hash(msgspec.json.encode((prompt.messages, prompt.rubric)))
-        if content in first or (name in first and prompt.id == default_id(prompt.messages)):
-            reject(Rejection(line, Cause.DUPLICATE, f"it repeats {earlier} {first.get(content) or first[name]}"))
-        elif name in first:
-            reason = f"the id {prompt.id} is also {earlier} {first[name]}'s; give each its own id"
+        if (first := repeats.first_like(prompt)) is not None:
+            reject(Rejection(line, Cause.DUPLICATE, f"it repeats {earlier} {first}"))
+        elif (name := hash(prompt.id)) in named:
+            reason = f"the id {prompt.id} is also {earlier} {named[name]}'s; give each its own id"
             reject(Rejection(line, Cause.BAD, reason))
         else:
-            first[name] = first[content] = line
+            named[name] = line
+            repeats.add(prompt, line)
             yield line, prompt
 
 

@@ -4,16 +4,16 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import TypeVar
 
-from msgspec.structs import asdict, replace
+from msgspec.structs import replace
 
 from streamrl.checks.rule import several
 from streamrl.concurrency import OnProgress, all_of, for_each
-from streamrl.config import AdvisorConfig, Config
+from streamrl.config import Config
 from streamrl.diagnostics.figures import Finding, Rate, failures_finding
 from streamrl.diagnostics.samples import Sample
-from streamrl.engines.base import Question, Sampling
+from streamrl.engines.base import Question, Sampling, answer_so_far
 from streamrl.engines.pool import Engines
-from streamrl.errors import BadReplyError, ContextOverflowError, CutOffError, FatalError
+from streamrl.errors import BadReplyError, ContextOverflowError, FatalError
 from streamrl.prompts import as_text
 from streamrl.seeds import derive_seed
 from streamrl.templating import load_templates
@@ -73,12 +73,9 @@ class Bench:
 
     async def _answer(self, sample: Sample, number: int) -> tuple[str, bool]:
         # Asked as a frozen model, so that no server is claimed or given weights.
-        policy, sampling = AdvisorConfig(**asdict(self.config.policy)), Sampling.of(self.config.sampling)
+        policy, sampling = self.config.policy, Sampling.of(self.config.sampling)
         question = Question(sample.messages, None, sampling, policy.thinking, self.seed("answer", sample, number))
-        try:
-            return await (await self.engines.advisor(policy)).answer(question), False
-        except CutOffError as error:
-            return error.answer, True
+        return await answer_so_far(await self.engines.advisor(policy), question)
 
     def sample_finding(self, checked: int) -> Finding:
         left_out = Rate(len(self.left_out), checked + len(self.left_out))

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from streamrl.config import Config
 from streamrl.data.configured import heldout_prompts, training_prompts
 from streamrl.data.forms import PROMPT_FIELDS, to_prompt
-from streamrl.data.rows import Row, place, read_rows, unit
+from streamrl.data.rows import Row, by_name, place, read_rows, unit
 from streamrl.errors import FatalError
 from streamrl.prompts import Conversation
 from streamrl.rubrics import Rubric
@@ -55,9 +55,10 @@ def own_prompts(config: Config, count: int) -> list[Sample]:
 def labelled_prompts(source: str, count: int, seed: int) -> list[Sample]:
     """A seeded sample, in the file's order. A pair stands alone, and responses to one prompt make a group."""
     groups: dict[object, list[Sample]] = {}
+    word = unit(source)
     for line, row in read_rows(source):
         try:
-            sample = _parse(f"{unit(source)} {line}", row)
+            sample = _parse(f"{word} {line}", row)
             group = groups.setdefault((sample.messages, sample.answers if len(sample.answers) > 1 else ()), [])
             if any((sample.answers, sample.labels) == (each.answers, each.labels) for each in group):
                 log.warning("skipped a repeated row", file=source, line=line)
@@ -75,7 +76,7 @@ def labelled_prompts(source: str, count: int, seed: int) -> list[Sample]:
 
 
 def _parse(name: str, raw: Row) -> Sample:
-    row = {field.strip().lower(): value for field, value in raw.items() if value is not None}
+    row = by_name({field: value for field, value in raw.items() if value is not None})
     if isinstance(row.get("label"), str):
         row["label"] = row["label"].strip()
     answers: tuple[str, ...]

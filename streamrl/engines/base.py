@@ -9,7 +9,7 @@ import msgspec
 from tenacity import AsyncRetrying, retry_if_exception_type, stop_after_attempt
 
 from streamrl.config import AdvisorConfig, SamplingConfig
-from streamrl.errors import BadReplyError, ContextOverflowError
+from streamrl.errors import BadReplyError, ContextOverflowError, CutOffError
 from streamrl.messages import Rollout
 from streamrl.prompts import Conversation
 from streamrl.seeds import derive_seed
@@ -85,6 +85,14 @@ class Advisor(Protocol):
 
     def sharing(self, leads: Sequence[Conversation]) -> AbstractAsyncContextManager[None]:
         """Announces that each call made inside begins much like one of `leads`, so that the common part is kept."""
+
+
+async def answer_so_far(advisor: Advisor, question: Question) -> tuple[str, bool]:
+    """A policy's answer stands even if it was cut off, and this says whether it was."""
+    try:
+        return await advisor.answer(question), False
+    except CutOffError as cut:
+        return cut.answer, True
 
 
 async def ask(

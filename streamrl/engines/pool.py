@@ -35,18 +35,19 @@ class Engines:
                 return await _open_local(config)
         return ServerSampler(self._replicas(token_servers(config)), run_id, locks)
 
-    async def advisor(self, config: AdvisorConfig) -> Advisor:
+    async def advisor(self, config: ModelConfig) -> Advisor:
         key = (config.model, config.device if config.engine == "local" else type(config).__name__)
         async with self._opening:
             if key not in self._advisors:
                 self._advisors[key] = await self._open_advisor(config)
             return self._advisors[key]
 
-    async def _open_advisor(self, config: AdvisorConfig) -> Advisor:
+    async def _open_advisor(self, config: ModelConfig) -> Advisor:
         if config.engine == "local":
             return await _open_local(config)
         if config.engine == "openai":
-            return ApiAdvisor(self._replicas([Server(url, config) for url in config.server_urls]), config)
+            fields = config.api_fields if isinstance(config, AdvisorConfig) else {}
+            return ApiAdvisor(self._replicas([Server(url, config) for url in config.server_urls]), fields)
         return ServerAdvisor(self._replicas(token_servers(config)))
 
     def _replicas(self, servers: list[S]) -> Replicas[S]:

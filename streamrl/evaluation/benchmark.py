@@ -1,4 +1,4 @@
-"""What a benchmark is made of: its rows become cases, an answer gets marks, and marks add up to metrics."""
+"""What a benchmark is made of: its rows become items, an answer gets marks, and marks add up to metrics."""
 
 import json
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
@@ -10,7 +10,7 @@ from typing import Any, Generic, TypeVar
 import msgspec
 
 from streamrl.config import JudgeConfig
-from streamrl.data.rows import place, read_rows
+from streamrl.data.rows import by_name, place, read_rows
 from streamrl.engines.base import Advisor
 from streamrl.errors import FatalError
 from streamrl.prompts import Conversation
@@ -19,22 +19,22 @@ from streamrl.templating import PromptTemplate
 
 T = TypeVar("T")
 
-# From 0 to 100, one for each thing that a case asks about an answer.
+# From 0 to 100, one for each thing that an item asks about an answer.
 Marks = list[float]
 
 
-class Case(msgspec.Struct, frozen=True, kw_only=True):
+class Item(msgspec.Struct, frozen=True, kw_only=True):
     id: str
     messages: Conversation
     subset: str = ""
 
     @property
     def unit(self) -> str:
-        """Cases of one unit are not independent, so they are sampled and counted as one."""
+        """Items of one unit are not independent, so they are sampled and counted as one."""
         return digest(self.id, repr(self.messages))
 
 
-C = TypeVar("C", bound=Case)
+AnItem = TypeVar("AnItem", bound=Item)
 
 
 class Tally(msgspec.Struct, frozen=True, array_like=True):
@@ -47,12 +47,12 @@ class Tally(msgspec.Struct, frozen=True, array_like=True):
     out_of: float
 
 
-def tally(metric: str, case: Case, marks: Sequence[float]) -> Tally:
-    return Tally(metric, case.subset, case.unit, sum(marks), len(marks))
+def tally(metric: str, item: Item, marks: Sequence[float]) -> Tally:
+    return Tally(metric, item.subset, item.unit, sum(marks), len(marks))
 
 
 @dataclass(frozen=True)
-class Judge:
+class Marker:
     advisor: Advisor
     config: JudgeConfig
     templates: Mapping[str, PromptTemplate]
@@ -66,19 +66,19 @@ class Answer:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Benchmark(Generic[C]):
+class Benchmark(Generic[AnItem]):
     name: str
-    load: Callable[[str], Iterable[C]]
-    mark: Callable[[C, Answer, Judge], Awaitable[Marks]]
+    load: Callable[[str], Iterable[AnItem]]
+    mark: Callable[[AnItem, Answer, Marker], Awaitable[Marks]]
     """Raises BadReplyError or ContextOverflowError where the judge fails."""
-    tallies: Callable[[Sequence[tuple[C, Marks]]], Iterable[Tally]]
+    tallies: Callable[[Sequence[tuple[AnItem, Marks]]], Iterable[Tally]]
     """Of one repeat."""
     headline: tuple[str, ...]
     """The metrics that `compare` shows."""
     hub: str = ""
     template: str = ""
     """The name of the judge's. Empty for the one that training uses."""
-    is_judged: Callable[[C, JudgeConfig], bool] = lambda case, judge: True
+    is_judged: Callable[[AnItem, JudgeConfig], bool] = lambda item, judge: True
     subsets: tuple[str, ...] = ()
     """Those that are run by default. Empty for all."""
 
@@ -91,7 +91,7 @@ def typed_rows(source: str, form: type[T], files: str) -> Iterator[T]:
     nested = {field.name for field in msgspec.structs.fields(form) if _is_nested(field.type)}  # type: ignore[arg-type]
     for file in sorted(map(str, Path(source).glob(files))) or [source]:
         for number, row in read_rows(file):
-            named = {name.lower(): value for name, value in row.items()}
+            named = by_name(row)
             try:
                 named |= {name: decoded(named[name]) for name in nested & named.keys()}
                 yield msgspec.convert(named, form, strict=False)

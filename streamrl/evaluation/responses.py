@@ -1,4 +1,4 @@
-"""A file of responses, in the forms that the benchmarks' own tools write, joined to the cases."""
+"""A file of responses, in the forms that the benchmarks' own tools write, joined to the items."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ import msgspec
 import structlog
 
 from streamrl.errors import FatalError
-from streamrl.evaluation.benchmark import Answer, Case, decoded, typed_rows
+from streamrl.evaluation.benchmark import Answer, Item, decoded, typed_rows
 from streamrl.evaluation.runner import Attempt
 from streamrl.prompts import Conversation
 from streamrl.thinking import CLOSE, strip_thinking
@@ -64,11 +64,11 @@ def _is_chat(value: Any) -> bool:
     return isinstance(value, list) and any(isinstance(each, dict) and "role" in each for each in value)
 
 
-def read_responses(source: str, cases: Sequence[Case], chosen: Sequence[Case]) -> list[Attempt]:
-    """A row is matched by its prompt, or else its id, or else its position among all `cases`."""
+def read_responses(source: str, items: Sequence[Item], chosen: Sequence[Item]) -> list[Attempt]:
+    """A row is matched by its prompt, or else its id, or else its position among all `items`."""
     rows = list(typed_rows(source, Row, "*.jsonl"))
-    by_prompt, by_id = defaultdict(list), {case.id: case for case in cases}
-    for each in cases:
+    by_prompt, by_id = defaultdict(list), {item.id: item for item in items}
+    for each in items:
         by_prompt[_text(each.messages)].append(each)
     found: dict[str, list[Answer | None]] = defaultdict(list)
     strays = 0
@@ -77,17 +77,17 @@ def read_responses(source: str, cases: Sequence[Case], chosen: Sequence[Case]) -
         named = next((str(name) for name in (row.id, row.key, row.question_id) if name not in (None, "")), "")
         candidates = by_prompt.get(prompt, [])
         # A spreadsheet may write 7 as 7.0.
-        case = by_id.get(named) or by_id.get(named.removesuffix(".0"))
-        if case and (case in candidates if candidates else not prompt or _alike(prompt, case)):
-            candidates = [case]
-        elif not candidates and len(rows) == len(cases) and (_alike(prompt, cases[position]) if prompt else not named):
-            candidates = [cases[position]]
+        item = by_id.get(named) or by_id.get(named.removesuffix(".0"))
+        if item and (item in candidates if candidates else not prompt or _alike(prompt, item)):
+            candidates = [item]
+        elif not candidates and len(rows) == len(items) and (_alike(prompt, items[position]) if prompt else not named):
+            candidates = [items[position]]
         if candidates:
-            # Cases that share a prompt take its rows in turn.
-            found[min(candidates, key=lambda case: len(found[case.id])).id] += row.answers()
+            # Items that share a prompt take its rows in turn.
+            found[min(candidates, key=lambda item: len(found[item.id])).id] += row.answers()
         strays += not candidates
 
-    counts = {case.id: len(found[case.id]) for case in chosen}
+    counts = {item.id: len(found[item.id]) for item in chosen}
     fewest, most = min(counts, key=counts.__getitem__), max(counts.values())
     if not counts[fewest]:
         raise FatalError(
@@ -99,9 +99,9 @@ def read_responses(source: str, cases: Sequence[Case], chosen: Sequence[Case]) -
     if strays:
         log.warning("left out responses that match no prompt", file=source, rows=strays)
     return [
-        Attempt(case, repeat, answer, failure=None if answer else "the response is null")
-        for case in chosen
-        for repeat, answer in enumerate(found[case.id])
+        Attempt(item, repeat, answer, failure=None if answer else "the response is null")
+        for item in chosen
+        for repeat, answer in enumerate(found[item.id])
     ]
 
 
@@ -110,7 +110,7 @@ def _text(prompt: str | Conversation) -> str:
     return "".join((prompt if isinstance(prompt, str) else "".join(turn.content for turn in prompt)).split())
 
 
-def _alike(prompt: str, case: Case) -> bool:
+def _alike(prompt: str, item: Item) -> bool:
     """A prompt may be saved inside its chat template, or be corrected after responses to it are published."""
-    own = _text(case.messages)
+    own = _text(item.messages)
     return own in prompt or SequenceMatcher(None, prompt[:300], own[:300], autojunk=False).ratio() > 0.8

@@ -68,11 +68,11 @@ def result_of(exam: Exam, name: str, subject: str, step: int | None, protocol: d
     attempts = exam.attempts
     failures = Counter(attempt.failure for attempt in attempts if attempt.failure)
     # A score over the other subsets alone, or over what needed no judge, would pass for the whole.
-    judged = [each for each in attempts if each.answer and each.answer.text and exam.is_judged(each.case)]
-    subsets = dict.fromkeys(each.case.subset for each in attempts)
-    for part in (judged, *([each for each in attempts if each.case.subset == subset] for subset in subsets)):
+    judged = [each for each in attempts if each.answer and each.answer.text and exam.is_judged(each.item)]
+    subsets = dict.fromkeys(each.item.subset for each in attempts)
+    for part in (judged, *([each for each in attempts if each.item.subset == subset] for subset in subsets)):
         if part and not any(each.marks for each in part):
-            raise FatalError(f"too little of {name} could be scored; as for {part[0].case.id}: {part[0].failure}")
+            raise FatalError(f"too little of {name} could be scored; as for {part[0].item.id}: {part[0].failure}")
     floored = [*chain(*_tallies(exam, lambda attempt: attempt.marks or attempt.floor))] if failures else []
     return Result(
         benchmark=exam.benchmark.name,
@@ -80,7 +80,7 @@ def result_of(exam: Exam, name: str, subject: str, step: int | None, protocol: d
         subject=subject,
         step=step,
         protocol=protocol,
-        prompts=len({attempt.case.id for attempt in attempts}),
+        prompts=len({attempt.item.id for attempt in attempts}),
         truncated=sum(attempt.answer.truncated for attempt in attempts if attempt.answer),
         empty=sum(not attempt.answer.text for attempt in attempts if attempt.answer),
         unanswered=sum(not attempt.answer for attempt in attempts),
@@ -98,7 +98,7 @@ def _tallies(exam: Exam, marks_of: Callable[[Attempt], Marks | None]) -> list[li
     marked = defaultdict(list)
     for attempt in exam.attempts:
         if marks := marks_of(attempt):
-            marked[attempt.repeat].append((attempt.case, marks))
+            marked[attempt.repeat].append((attempt.item, marks))
     return [list(exam.benchmark.tallies(marked[repeat])) for repeat in sorted(marked)]
 
 
@@ -134,7 +134,7 @@ def save(folder: Path, result: Result, attempts: Sequence[Attempt]) -> Path:
     """Beside the result goes each response with its marks, in a form that `--responses` reads."""
     stem = file_name(result.name) + ("" if result.step is None else f"-step{result.step}")
     rows = (
-        {"id": each.case.id, "prompt": each.case.messages, "repeat": each.repeat}
+        {"id": each.item.id, "prompt": each.item.messages, "repeat": each.repeat}
         | {"response": each.answer and each.answer.text, "truncated": bool(each.answer and each.answer.truncated)}
         | {"marks": each.marks, "failure": each.failure}
         for each in attempts

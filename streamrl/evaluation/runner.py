@@ -1,4 +1,4 @@
-"""Answering a benchmark's cases and marking the answers. A failure is recorded with its reason, and is never a mark."""
+"""Answering a benchmark's items and marking the answers. A failure is recorded with its reason, and is never a mark."""
 
 import random
 from collections import Counter, defaultdict
@@ -11,10 +11,10 @@ from msgspec.structs import replace
 
 from streamrl.concurrency import OnProgress, for_each
 from streamrl.config import Config, ModelConfig
-from streamrl.engines.base import Question, Sampling
-from streamrl.errors import BadReplyError, ContextOverflowError, CutOffError, FatalError, suggest
-from streamrl.evaluation.benchmark import Answer, Benchmark, Case, Judge, Marks
-from streamrl.evaluation.memo import Memo
+from streamrl.engines.base import Question, Sampling, answer_so_far
+from streamrl.engines.memo import Memo
+from streamrl.errors import BadReplyError, ContextOverflowError, FatalError, suggest
+from streamrl.evaluation.benchmark import Answer, Benchmark, Item, Marker, Marks
 from streamrl.seeds import derive_seed
 from streamrl.templating import PromptTemplate
 
@@ -23,9 +23,9 @@ T = TypeVar("T")
 
 @dataclass
 class Attempt:
-    """One repeat of one case."""
+    """One repeat of one item."""
 
-    case: Case
+    item: Item
     repeat: int
     answer: Answer | None = None
     marks: Marks | None = None
@@ -43,31 +43,31 @@ class Exam:
     templates: Mapping[str, PromptTemplate]
     attempts: list[Attempt]
 
-    def is_judged(self, case: Case) -> bool:
-        return self.benchmark.is_judged(case, self.config.judge)
+    def is_judged(self, item: Item) -> bool:
+        return self.benchmark.is_judged(item, self.config.judge)
 
     @property
     def needs_judge(self) -> bool:
-        return any(self.is_judged(attempt.case) for attempt in self.attempts)
+        return any(self.is_judged(attempt.item) for attempt in self.attempts)
 
 
-def select(cases: Sequence[Case], subsets: Sequence[str], limit: int | None) -> list[Case]:
-    """The cases of some subsets. A `limit` on units takes from each subset in turn, and always the same ones."""
+def select(items: Sequence[Item], subsets: Sequence[str], limit: int | None) -> list[Item]:
+    """The items of some subsets. A `limit` on units takes from each subset in turn, and always the same ones."""
     units: dict[str, dict[str, None]] = defaultdict(dict)
-    for case in cases:
-        units[case.subset][case.unit] = None
+    for item in items:
+        units[item.subset][item.unit] = None
     if unknown := next((subset for subset in subsets if subset not in units), None):
         advice = suggest(unknown, [*filter(None, units), "all"])
         raise FatalError(f"the data has no subset {unknown}; for --subset, {advice}")
     queues = [random.Random(0).sample([*units[subset]], len(units[subset])) for subset in subsets or units]
     chosen = set([*filter(None, chain(*zip_longest(*queues)))][:limit])
-    return [case for case in cases if case.unit in chosen]
+    return [item for item in items if item.unit in chosen]
 
 
-def require_distinct(cases: Sequence[Case], source: str) -> None:
-    if not cases:
+def require_distinct(items: Sequence[Item], source: str) -> None:
+    if not items:
         raise FatalError(f"{source} has no rows")
-    [(commonest, count)] = Counter(case.id for case in cases).most_common(1)
+    [(commonest, count)] = Counter(item.id for item in items).most_common(1)
     if count > 1:
         raise FatalError(f"{source} has the row {commonest} {count} times; keep one")
 
@@ -76,8 +76,8 @@ async def answer_all(exam: Exam, policy: Memo, progress: OnProgress) -> None:
     config = exam.config
 
     async def answer(attempt: Attempt) -> None:
-        seed = derive_seed(config.run.seed, attempt.case.id, attempt.repeat)
-        question = Question(attempt.case.messages, None, Sampling.of(config.sampling), config.policy.thinking, seed)
+        seed = derive_seed(config.run.seed, attempt.item.id, attempt.repeat)
+        question = Question(attempt.item.messages, None, Sampling.of(config.sampling), config.policy.thinking, seed)
         try:
             if (reply := policy.recall(question)) is None:
                 policy.keep(question, reply := await _reply(policy, config.policy, question))
@@ -100,10 +100,7 @@ async def _reply(policy: Memo, settings: ModelConfig, question: Question) -> tup
         if (room := min(question.sampling.max_tokens, tokenizer.context - length - MARGIN_TOKENS)) < 1:
             raise ContextOverflowError(f"a prompt of {length} tokens fills the context of {tokenizer.context}")
         question = replace(question, sampling=replace(question.sampling, max_tokens=room))
-    try:
-        return await model.answer(question), False
-    except CutOffError as cut:
-        return cut.answer, True
+    return await answer_so_far(model, question)
 
 
 async def mark_all(exam: Exam, advisor: Memo, progress: OnProgress) -> None:
@@ -111,12 +108,12 @@ async def mark_all(exam: Exam, advisor: Memo, progress: OnProgress) -> None:
     config, alike = exam.config, defaultdict(list)
     for attempt in exam.attempts:
         if attempt.answer:
-            alike[attempt.case.id, attempt.answer].append(attempt)
+            alike[attempt.item.id, attempt.answer].append(attempt)
 
     async def mark(key: tuple[str, Answer]) -> None:
-        judge = Judge(advisor, config.judge, exam.templates, derive_seed(config.run.seed, key[0], key[1].text))
+        judge = Marker(advisor, config.judge, exam.templates, derive_seed(config.run.seed, key[0], key[1].text))
         try:
-            marks, failure = await exam.benchmark.mark(alike[key][0].case, key[1], judge), None
+            marks, failure = await exam.benchmark.mark(alike[key][0].item, key[1], judge), None
         except (BadReplyError, ContextOverflowError) as error:
             marks, failure = None, str(error)
         for attempt in alike[key]:
@@ -126,8 +123,8 @@ async def mark_all(exam: Exam, advisor: Memo, progress: OnProgress) -> None:
     for attempt in exam.attempts:
         if attempt.marks is None:
             # No benchmark asks its judge about an empty answer.
-            judge = Judge(advisor, config.judge, exam.templates, 0)
-            attempt.floor = await exam.benchmark.mark(attempt.case, Answer(""), judge)
+            judge = Marker(advisor, config.judge, exam.templates, 0)
+            attempt.floor = await exam.benchmark.mark(attempt.item, Answer(""), judge)
 
 
 async def _each(

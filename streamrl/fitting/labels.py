@@ -7,7 +7,7 @@ import msgspec
 
 from streamrl.checks import Check
 from streamrl.data.forms import to_prompt
-from streamrl.data.rows import Row, place, read_rows, unit
+from streamrl.data.rows import Row, by_name, place, read_rows, unit
 from streamrl.errors import FatalError
 from streamrl.prompts import Conversation, Prompt
 from streamrl.rubrics import Criterion
@@ -50,14 +50,14 @@ class Labelled(msgspec.Struct, frozen=True):
 
 def read_labelled(source: str) -> list[Labelled]:
     """A row with more labels than a verifier takes at once is divided, as a run divides a rubric."""
-    calls = []
+    calls, word = [], unit(source)
     for number, row in read_rows(source):
         try:
             messages, response, labels = _parse(row)
         except ValueError as error:
             raise FatalError(f"{place(source, number)}: {error}") from None
         for start in range(0, len(labels), CRITERIA_A_CALL):
-            name = f"{unit(source)} {number}" + (f", from label {start + 1}" if start else "")
+            name = f"{word} {number}" + (f", from label {start + 1}" if start else "")
             calls.append(Labelled(name, messages, response, labels[start : start + CRITERIA_A_CALL]))
     if len({label.met for call in calls for label in call.labels}) < 2:
         raise FatalError(f"{source} needs labels of both kinds, met and not met")
@@ -65,7 +65,7 @@ def read_labelled(source: str) -> list[Labelled]:
 
 
 def _parse(raw: Row) -> tuple[Conversation, str, tuple[Label, ...]]:
-    row = _tidied(raw)
+    row = by_name(raw)
     response, labels = row.get("response"), row.get("labels")
     if not isinstance(response, str):
         raise ValueError("a row needs the response that was labelled, as text")
@@ -85,7 +85,7 @@ def _parse(raw: Row) -> tuple[Conversation, str, tuple[Label, ...]]:
 
 
 def _label(given: Any, number: int) -> Label:
-    fields = _tidied(given) if isinstance(given, dict) else {}
+    fields = by_name(given) if isinstance(given, dict) else {}
     for name in ("criterion", "reason"):
         if not isinstance(fields.get(name), str) or not fields[name].strip():
             raise ValueError(f"label {number} has no {name}; {LABEL_FORM}")
@@ -93,7 +93,3 @@ def _label(given: Any, number: int) -> Label:
     if met is None:
         raise ValueError(f"label {number}'s met must be yes or no, not {fields.get('met')!r:.60}")
     return Label(fields["criterion"], fields["reason"].strip(), met)
-
-
-def _tidied(fields: Row) -> Row:
-    return {name.strip().lower(): value for name, value in fields.items()}

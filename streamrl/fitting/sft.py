@@ -68,7 +68,13 @@ def _work_folder(out: Path) -> Path:
 
 
 def fine_tune(
-    model: str, examples: Sequence[Example], recipe: Recipe, config: Config, device: Device, out: Path, on_step: OnStep
+    model: str,
+    examples: Sequence[Example],
+    recipe: Recipe,
+    config: Config,
+    device: Device,
+    out: Path,
+    on_step: OnStep,
 ) -> None:
     """Write the tuned model to `out`, which appears whole or not at all. The loss is on replies only."""
     work, base = _work_folder(out), model_folder(model, weights=True)

@@ -21,7 +21,9 @@ RECOMPUTED_BUDGETS = 5
 
 
 @dataclass(frozen=True)
-class Example:
+class Branch:
+    """One rollout of a group, with its prompt."""
+
     prompt_ids: list[int]
     rollout: Rollout
     advantage: float
@@ -32,25 +34,25 @@ class Example:
         return self.prompt_ids + self.rollout.token_ids[:-1]
 
 
-FILLER = Example([0], Rollout([0], [0.0], 0, False), 0.0)
+FILLER = Branch([0], Rollout([0], [0.0], 0, False), 0.0)
 
 
 class MicroBatch:
     """One forward pass. Its tensors have one entry for each response token."""
 
     def __init__(
-        self, examples: Sequence[Example], device: torch.device, *, oversized: bool = False, counts: bool = True
+        self, branches: Sequence[Branch], device: torch.device, *, oversized: bool = False, counts: bool = True
     ) -> None:
         self.oversized = oversized
         """Too long to keep its activations, so layers are run again in the backward pass."""
         self.counts = counts
         """False for filler, which only keeps a rank in step with the others."""
-        self.tree = build_tree([example.inputs for example in examples])
+        self.tree = build_tree([branch.inputs for branch in branches])
         self.predictors = np.concatenate(
-            [path[len(example.prompt_ids) - 1 :] for example, path in zip(examples, self.tree.paths, strict=True)]
+            [path[len(branch.prompt_ids) - 1 :] for branch, path in zip(branches, self.tree.paths, strict=True)]
         )
-        rollouts = [example.rollout for example in examples]
-        each_token = np.repeat([each.advantage for each in examples], [len(each.token_ids) for each in rollouts])
+        rollouts = [branch.rollout for branch in branches]
+        each_token = np.repeat([each.advantage for each in branches], [len(each.token_ids) for each in rollouts])
         self.targets = torch.as_tensor(np.concatenate([each.token_ids for each in rollouts]), device=device)
         self.sampler_logprobs, self.advantages = (
             torch.as_tensor(values, dtype=torch.float32, device=device)
@@ -76,13 +78,13 @@ def make_minibatches(
     budget = config.microbatch_tokens or default_budget(device, activations)
     minibatches = []
     for start in range(0, len(groups), config.minibatch_prompts):
-        examples = [
-            each for group in groups[start : start + config.minibatch_prompts] for each in _examples(group, config)
+        branches = [
+            each for group in groups[start : start + config.minibatch_prompts] for each in _branches(group, config)
         ]
-        tokens = sum(len(example.rollout.token_ids) for example in examples)
+        tokens = sum(len(branch.rollout.token_ids) for branch in branches)
         # Without a KL term, a zero advantage adds nothing but its place in the denominator.
-        if examples := [example for example in examples if example.advantage or config.kl]:
-            passes = [_passes(share, budget, packed) for share in balance(examples, ranks.count)]
+        if branches := [branch for branch in branches if branch.advantage or config.kl]:
+            passes = [_passes(share, budget, packed) for share in balance(branches, ranks.count)]
             parts = [MicroBatch(each, device, oversized=len(each[0].inputs) > budget) for each in passes[ranks.rank]]
             filler = [MicroBatch([FILLER], device, counts=False) for _ in range(max(map(len, passes)) - len(parts))]
             minibatches.append(MiniBatch(parts + filler, tokens))
@@ -94,20 +96,18 @@ def default_budget(device: torch.device, activations: int) -> int:
     return int(MICROBATCH_TOKENS[device.type] * min(1, PAPER_ACTIVATIONS / activations))
 
 
-def balance(examples: Sequence[Example], ranks: int) -> list[list[Example]]:
+def balance(branches: Sequence[Branch], ranks: int) -> list[list[Branch]]:
     """Equal shares of tokens. Neighbours stay together, so that they can share their prompt."""
-    siblings = Counter(id(example.prompt_ids) for example in examples)
-    costs = [len(each.rollout.token_ids) + len(each.prompt_ids) / siblings[id(each.prompt_ids)] for each in examples]
+    siblings = Counter(id(branch.prompt_ids) for branch in branches)
+    costs = [len(each.rollout.token_ids) + len(each.prompt_ids) / siblings[id(each.prompt_ids)] for each in branches]
     owners = (np.cumsum(costs) - np.divide(costs, 2)) * ranks // sum(costs)
-    return [
-        [example for example, owner in zip(examples, owners, strict=True) if owner == rank] for rank in range(ranks)
-    ]
+    return [[branch for branch, owner in zip(branches, owners, strict=True) if owner == rank] for rank in range(ranks)]
 
 
-def _passes(examples: list[Example], budget: int, packed: bool) -> list[list[Example]]:
+def _passes(branches: list[Branch], budget: int, packed: bool) -> list[list[Branch]]:
     if not packed:
-        return [[example] for example in examples]
-    short, long = ([each for each in examples if (len(each.inputs) > budget) == over] for over in (False, True))
+        return [[branch] for branch in branches]
+    short, long = ([each for each in branches if (len(each.inputs) > budget) == over] for over in (False, True))
     return [
         kind[part]
         for kind, limit in ((short, budget), (long, budget * RECOMPUTED_BUDGETS))
@@ -123,9 +123,9 @@ def _kept_ids(rollouts: Sequence[Rollout], device: torch.device) -> torch.Tensor
     return torch.as_tensor(kept, device=device)
 
 
-def _examples(scored: ScoredGroup, config: TrainConfig) -> list[Example]:
+def _branches(scored: ScoredGroup, config: TrainConfig) -> list[Branch]:
     return [
-        Example(scored.group.prompt_ids, rollout, advantage)
+        Branch(scored.group.prompt_ids, rollout, advantage)
         for rollout, advantage in zip(scored.group.rollouts, advantages(scored.rewards, config.std_floor), strict=True)
         if advantage is not None and not (rollout.truncated and config.truncated == "mask")
     ]

@@ -6,6 +6,7 @@ import re
 import pytest
 
 from streamrl.cli import checking
+from streamrl.engines import pool
 from tests.fakes import ScriptedAdvisor, ScriptedEngines
 
 
@@ -33,18 +34,13 @@ class ScoringAdvisor(ScriptedAdvisor):
         return [[1 - share, *[0] * 8, share] for share in shares]
 
 
-class ClosableEngines(ScriptedEngines):
-    async def aclose(self):
-        pass
-
-
 @pytest.fixture
 def run_check(config_file, monkeypatch, capsys):
     """Gives the JSON report with its findings by name, or the text. Without an advisor, the engines are real."""
 
     async def run(subject, advisor=None, *, labelled=None, prompts=32, skip=(), as_json=True, **settings):
         if advisor:
-            monkeypatch.setattr(checking, "Engines", lambda: ClosableEngines(advisor=advisor))
+            monkeypatch.setattr(pool, "Engines", lambda: ScriptedEngines(advisor=advisor))
         overrides = [f"{key.replace('__', '.')}={value}" for key, value in settings.items()]
         request = checking.Request(str(config_file), overrides, labelled and str(labelled), prompts, as_json)
         await (checking.check_judge(request, skip) if subject == "judge" else checking.check_tutor(request))

@@ -182,17 +182,17 @@ async def test_a_policy_server_is_neither_claimed_nor_given_weights(run_check, s
 async def test_only_needed_servers_start_and_outside_the_run(run_check, pairs, monkeypatch, tmp_path):
     started = []
 
-    async def with_servers(config, source, overrides, work):
-        started.append((config, overrides))
+    async def with_servers(config, work, frozen):
+        started.append(config)
         return await work
 
     monkeypatch.setattr(serving, "with_servers", with_servers)
     monkeypatch.setattr(serving, "check_servers", lambda _: asyncio.sleep(0))
     settings = {f"{role}__{key}": value for role in ("policy", "judge") for key, value in SERVED.items()}
     text = await run_check("judge", ScoringAdvisor(literal), labelled=pairs(), as_json=False, **settings)
-    [(config, overrides)] = started
+    [config] = started
     assert [each.role for each in launches(config)] == ["judge"]
-    assert overrides[-2:] == ["judge.kind=reasoning", f"run.dir={config.run.dir}"]
+    assert config.judge.kind == "reasoning"
     assert not config.run.dir.startswith(str(tmp_path))
     assert "ok    labels          the better answer wins in 24 of 24 pairs, with 0 tied (100%, likely 86% to" in text
     assert text.endswith("looks worth training with.\n")

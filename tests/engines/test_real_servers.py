@@ -41,9 +41,9 @@ def settings(request, tmp_path):
 
 
 def test_doctor_passes(settings):
-    findings = json.loads(streamrl("doctor", "paper", "--json", **settings).stdout)
+    findings = json.loads(streamrl("doctor", "paper", "--json", **settings).stdout)["findings"]
     print(*findings, sep="\n")
-    assert [finding["ok"] for finding in findings] == [True] * 12
+    assert [finding["status"] for finding in findings] == ["ok"] * 12
 
 
 def test_up_trains_through_a_restart_of_the_policy_server(settings):
@@ -109,4 +109,4 @@ async def test_an_update_in_flight_and_the_logit_judge(settings, engines, tmp_pa
         await server.aclose()
         assert rollout.logprobs == pytest.approx(uncached[-len(rollout.token_ids) :], abs=2e-3)
 
-    await serving.with_servers(config, "paper", overrides, check())
+    await serving.with_servers(config, check())

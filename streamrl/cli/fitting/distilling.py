@@ -2,38 +2,29 @@
 
 from functools import partial
 
-from streamrl.cli import serving
 from streamrl.cli.fitting.results import Result
-from streamrl.cli.fitting.stages import Stages, content_digest
+from streamrl.cli.fitting.stages import Stages
 from streamrl.data.configured import heldout_prompts, training_prompts
 from streamrl.engines.base import Advisor, ask
 from streamrl.errors import BadReplyError, FatalError
 from streamrl.fitting.examples import encode_rows
-from streamrl.fitting.folder import replies_in
 from streamrl.fitting.recipe import Recipe
 from streamrl.prompts import Prompt
 from streamrl.seeds import derive_seed
 
 
 async def distill(stages: Stages, recipe: Recipe) -> Result:
-    config, tutor, kept = stages.config, stages.config.tutor, stages.folder / "answers.jsonl"
+    config, tutor = stages.config, stages.config.tutor
     prompts = list(training_prompts(config, heldout_prompts(config)))
-    stages.hold({"tutor.model": tutor.model, "run.seed": config.run.seed, "the data": content_digest(prompts)})
 
     async def answer(prompt: Prompt, advisor: Advisor) -> str:
         return await ask(advisor, tutor, prompt.messages, None, _not_empty, derive_seed(config.run.seed, prompt.id))
 
-    asking = partial(stages.ask_all, kept.stem, tutor, str, {each.id: partial(answer, each) for each in prompts})
-    if replies_in(kept) == len(prompts):
-        replies = await asking()
-    else:
-        replies = await serving.with_servers_of(["tutor"], config, stages.source, stages.overrides, asking())
-
+    replies = await stages.ask("answers", "tutor", config, {each.id: partial(answer, each) for each in prompts})
     answered = {
         each.id: (each.messages, reply.value) for each, reply in zip(prompts, replies, strict=True) if reply.value
     }
     if not answered:
-        kept.unlink()
         raise FatalError(f"the tutor answered no prompt: {replies[0].failure}")
     examples = encode_rows(config.policy.model, answered, lambda exchange: exchange)
     model = await stages.fine_tune("model", config.policy.model, examples, recipe)

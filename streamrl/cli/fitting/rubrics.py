@@ -3,10 +3,10 @@
 import asyncio
 from functools import partial
 
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from streamrl.cli.fitting.results import Result
-from streamrl.cli.fitting.stages import Stages, content_digest
+from streamrl.cli.fitting.stages import Stages
 from streamrl.data.rows import place
 from streamrl.data.selection import Rules, import_prompts
 from streamrl.engines.base import Advisor
@@ -24,7 +24,8 @@ from streamrl.templating import load_templates
 
 async def fit_rubrics(stages: Stages, recipe: Recipe, heldout_share: float, embedder: str, similarity: float) -> Result:
     config = stages.config
-    writer, seed, template = config.writer, config.run.seed, load_templates(config.run.templates)["rubric"]
+    writer, seed = replace(config.writer, thinking=False), config.run.seed
+    template = load_templates(config.run.templates)["rubric"]
     prompts, rubrics = [], {}
     for line, prompt in import_prompts(config.data.path, Rules(skip_bad_rows=config.data.skip_bad_rows)):
         if not prompt.rubric:
@@ -39,19 +40,13 @@ async def fit_rubrics(stages: Stages, recipe: Recipe, heldout_share: float, embe
 
     examples = encode_rows(writer.model, {each.id: each for each in training}, exchange)
     matcher = await asyncio.to_thread(Matcher, embedder, similarity)
-    stages.hold(
-        {"writer.model": writer.model, "run.seed": seed, "--heldout": heldout_share}
-        | {"writer.max_criteria": writer.max_criteria, "the template": content_digest(template.source)}
-        | {"the data": content_digest(prompts)},
-    )
+    stages.hold("model", writer.model, examples, recipe)
+
+    async def write(prompt: Prompt, advisor: Advisor) -> Rubric:
+        return await write_rubric(advisor, writer, template, prompt.messages, derive_seed(seed, prompt.id))
 
     async def measure(stage: str, model: str) -> dict[str, float | None]:
-        settings = stages.in_process(writer, model)
-
-        async def write(prompt: Prompt, advisor: Advisor) -> Rubric:
-            return await write_rubric(advisor, settings, template, prompt.messages, derive_seed(seed, prompt.id))
-
-        replies = await stages.ask_all(stage, settings, Rubric, {each.id: partial(write, each) for each in heldout})
+        replies = await stages.measure(stage, "writer", model, {each.id: partial(write, each) for each in heldout})
         written = [reply.value for reply in replies if reply.value]
         wanted = [rubrics[reply.id] for reply in replies if reply.value]
         # What wording alone earns: each rubric against the next prompt's reference.

@@ -5,13 +5,17 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from streamrl.cli import running
 from streamrl.cli.exporting import export_model
 from streamrl.cli.fitting.results import Result
 from streamrl.cli.fitting.stages import Stages, content_digest
 from streamrl.config import MODEL_ROLES
 from streamrl.config_files import fixed_settings, load_config
+from streamrl.data.configured import training_rules
 from streamrl.data.forms import to_row
+from streamrl.data.selection import sift
 from streamrl.data.writing import write_rows
 from streamrl.engines.base import Advisor
 from streamrl.engines.pool import free_memory
@@ -32,7 +36,8 @@ from streamrl.verifier import verifier_reply, verify
 
 async def fit_verifier(stages: Stages, recipe: Recipe, heldout_share: float, grpo_share: float) -> Result:
     config = stages.config
-    judge, seed, template = config.judge, config.run.seed, load_templates(config.run.templates)["judge_verifier"]
+    judge, seed = replace(config.judge, thinking=False), config.run.seed
+    template = load_templates(config.run.templates)["judge_verifier"]
     rows = read_labelled(config.data.path)
     training, heldout = set_aside(rows, heldout_share, seed, "heldout")
     # On rows that it was tuned on, a verifier agrees every time, which leaves GRPO nothing to learn from.
@@ -44,23 +49,18 @@ async def fit_verifier(stages: Stages, recipe: Recipe, heldout_share: float, grp
         return row.request(template), verifier_reply([(label.reason, label.met) for label in row.labels])
 
     examples = encode_rows(judge.model, {row.id: row for row in for_sft}, exchange)
-    stages.hold(
-        {"judge.model": judge.model, "run.seed": seed, "--heldout": heldout_share, "--grpo": grpo_share}
-        | {"judge.reason_chars": judge.reason_chars, "the template": content_digest(template.source)}
-        | {"the data": content_digest(rows)},
-    )
+    tuned = "sft" if for_grpo else "model"
+    stages.hold(tuned, judge.model, examples, recipe)
+
+    async def check(row: Labelled, advisor: Advisor) -> list[Verdict]:
+        own_seed = derive_seed(seed, row.id)
+        verdicts = await verify(advisor, judge, template, row.messages, row.response, row.criteria, own_seed)
+        if failure := verdicts[0].failure:
+            raise BadReplyError(failure)
+        return verdicts
 
     async def measure(stage: str, model: str) -> dict[str, float | None]:
-        settings = stages.in_process(judge, model)
-
-        async def check(row: Labelled, advisor: Advisor) -> list[Verdict]:
-            own_seed = derive_seed(seed, row.id)
-            verdicts = await verify(advisor, settings, template, row.messages, row.response, row.criteria, own_seed)
-            if failure := verdicts[0].failure:
-                raise BadReplyError(failure)
-            return verdicts
-
-        replies = await stages.ask_all(stage, settings, list[Verdict], {row.id: partial(check, row) for row in heldout})
+        replies = await stages.measure(stage, "judge", model, {row.id: partial(check, row) for row in heldout})
         pairs = [
             (bool(verdict.score), label.met)
             for row, reply in zip(heldout, replies, strict=True)
@@ -73,14 +73,15 @@ async def fit_verifier(stages: Stages, recipe: Recipe, heldout_share: float, grp
     commonest = 2 * sum(labels) >= len(labels)
     figures = {"majority": verdict_figures([(commonest, met) for met in labels]) | {"failed": 0}}
     figures["before"] = await measure("before", judge.model)
-    model = await stages.fine_tune("sft" if for_grpo else "model", judge.model, examples, recipe)
+    model = await stages.fine_tune(tuned, judge.model, examples, recipe)
     figures["after SFT"] = await measure("after-sft", str(model))
+    reinforced = 0
     if for_grpo:
-        model = await _reinforce(stages, model, [row.agreement_prompt(template) for row in for_grpo])
+        model, reinforced = await _reinforce(stages, model, [row.agreement_prompt(template) for row in for_grpo])
         figures["after GRPO"] = await measure("after-grpo", str(model))
     return Result(
-        {"for_sft": len(examples), "skipped": len(for_sft) - len(examples)}
-        | {"for_grpo": len(for_grpo), "held_out": len(heldout)},
+        {"for_sft": len(examples), "skipped": len(training) - len(examples) - reinforced}
+        | {"for_grpo": reinforced, "held_out": len(heldout)},
         figures,
         {"judge.model": str(model), "judge.kind": "verifier", "judge.thinking": False, **_followers(stages, model)},
     )
@@ -97,31 +98,32 @@ def _followers(stages: Stages, verifier: Path) -> dict[str, str]:
     return {f"{role}.model": model for role, model in models.items() if getattr(fitted, role).model != model}
 
 
-async def _reinforce(stages: Stages, start: Path, prompts: Sequence[Prompt]) -> Path:
-    """An ordinary run, in which the verifier is the policy and code checks its verdicts."""
+async def _reinforce(stages: Stages, start: Path, prompts: Sequence[Prompt]) -> tuple[Path, int]:
+    """An ordinary run, in which the verifier is the policy and code checks its verdicts. Also counts its prompts."""
     config, folder = stages.config, stages.folder
     data, run, draft, out = folder / "grpo.jsonl", folder / "grpo", folder / "model.new", folder / "model"
+    requests = load_tokenizer(str(start)).encode_chats([each.messages for each in prompts], think=False)
+    settings = {"run.dir": run, "data.path": data, "data.heldout": "", "data.limit": ""}
+    settings |= {"data.max_prompt_tokens": max(map(len, requests)), "sampling.max_tokens": config.judge.max_tokens}
+    settings |= {"policy.model": start, "policy.thinking": "false", "tutor.trigger": "none"}
+    settings |= {"judge.guards": "false", "judge.reward": "fractional"}
+    # No other model is ever asked, so none may start a server or warn of its context.
+    for role in set(MODEL_ROLES) - {"policy"}:
+        settings |= {f"{role}.model": start, f"{role}.engine": "local", f"{role}.urls": "", f"{role}.device": "cpu"}
+        settings[f"{role}.max_tokens"] = 1
+    overrides = [*stages.overrides, *(f"{key}={value}" for key, value in settings.items())]
     if not out.exists():
         write_rows(data, map(to_row, prompts))
-        requests = load_tokenizer(str(start)).encode_chats([each.messages for each in prompts], think=False)
-        settings = {"run.dir": run, "data.path": data, "data.heldout": "", "data.limit": ""}
-        settings |= {"data.max_prompt_tokens": max(map(len, requests)), "sampling.max_tokens": config.judge.max_tokens}
-        settings |= {"policy.model": start, "policy.thinking": "false", "tutor.trigger": "none"}
-        settings |= {"judge.guards": "false", "judge.reward": "fractional"}
-        # No other model is ever asked, so none may start a server or warn of its context.
-        for role in set(MODEL_ROLES) - {"policy"}:
-            settings |= {f"{role}.model": start, f"{role}.engine": "local", f"{role}.urls": "", f"{role}.device": "cpu"}
-            settings[f"{role}.max_tokens"] = 1
         free_memory()
-        command = running.up if "," in config.train.device else running.train
-        await command(stages.source, [*stages.overrides, *(f"{key}={value}" for key, value in settings.items())])
+        await (running.up if config.train.ranks > 1 else running.train)(stages.source, overrides)
     # Until it has finished, the run itself says which settings may change.
     shaping = {key: value for key, value in fixed_settings(config).items() if key.startswith(("train.", "sampling."))}
     shaping |= {"train.epochs": config.train.epochs, "train.max_steps": config.train.max_steps}
-    finished = out.exists() or stages.has_replies("after-grpo")
-    hold_to(folder, {f"{key} for GRPO": value for key, value in shaping.items()}, begun=finished)
+    shaping["the training data"] = content_digest(prompts)
+    hold_to(folder, {f"{key} for GRPO": value for key, value in shaping.items()}, begun=out.exists())
     if not out.exists():
         shutil.rmtree(draft, ignore_errors=True)
         export_model(run, draft, None)
         draft.rename(out)
-    return out
+    rules = training_rules(load_config(stages.source, overrides), ())
+    return out, sum(1 for _ in sift(str(data), rules, lambda _: None))

@@ -12,7 +12,6 @@ import structlog
 
 from streamrl import metrics
 from streamrl.concurrency import all_of
-from streamrl.config import AdvisorConfig
 from streamrl.engines.base import ONE_TOKEN, JsonSchema, Odds, Question
 from streamrl.engines.remote.chat import ChatReply, chat, response_format
 from streamrl.engines.remote.replicas import Replicas
@@ -91,9 +90,9 @@ class ServerAdvisor:
 
 
 class ApiAdvisor:
-    def __init__(self, replicas: Replicas[Server], config: AdvisorConfig) -> None:
+    def __init__(self, replicas: Replicas[Server], api_fields: dict[str, Any]) -> None:
         self._replicas = replicas
-        self._config = config
+        self._api_fields = api_fields
         self._refused: set[str] = set()
 
     async def answer(self, question: Question) -> str:
@@ -124,7 +123,7 @@ class ApiAdvisor:
     async def _chat(self, messages: Conversation, fields: dict[str, Any]) -> ChatReply:
         while True:
             sent = {name: value for name, value in fields.items() if name not in self._refused}
-            call = partial(chat, path="/chat/completions", messages=messages, fields=sent | self._config.api_fields)
+            call = partial(chat, path="/chat/completions", messages=messages, fields=sent | self._api_fields)
             try:
                 return await self._replicas.call(call)
             except RejectedError as error:

@@ -2,8 +2,6 @@
 
 import json
 import os
-import secrets
-import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -23,6 +21,12 @@ class Launch:
     role: str
     replica: int
     settings: ModelConfig
+    frozen: bool = False
+    """A policy that is only asked questions is served as the other roles are."""
+
+    @property
+    def takes_weights(self) -> bool:
+        return self.role == "policy" and not self.frozen
 
     @property
     def port(self) -> int:
@@ -38,14 +42,14 @@ class Launch:
         return self.settings.devices[self.replica] == "cpu"
 
 
-def launches(config: Config) -> list[Launch]:
+def launches(config: Config, *, frozen: bool = False) -> list[Launch]:
     """The servers that no URL names. Roles with the same port share them."""
     found: dict[int, Launch] = {}
     for role in MODEL_ROLES:
         settings: ModelConfig = getattr(config, role)
         if settings.starts_servers:
             for replica in range(len(settings.server_urls)):
-                found.setdefault(settings.port + replica, Launch(role, replica, settings))
+                found.setdefault(settings.port + replica, Launch(role, replica, settings, frozen))
     return list(found.values())
 
 
@@ -71,7 +75,7 @@ def server_command(config: Config, launch: Launch, model: str, host: str) -> tup
         command += ["--tensor-parallel-size", str(len(launch.gpus) or 1), "--disable-uvicorn-access-log"]
         command += ["--middleware", "streamrl_vllm_guard.RequireKey"]
         environment |= {"VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1"}
-        if launch.role == "policy":
+        if launch.takes_weights:
             environment["VLLM_SERVER_DEV_MODE"] = "1"
         else:
             command += [
@@ -91,10 +95,9 @@ def server_command(config: Config, launch: Launch, model: str, host: str) -> tup
             "--log-level-http",
             "warning",
         ]
-        if launch.role != "policy":
+        if not launch.takes_weights:
             command += ["--grammar-backend", "llguidance", "--constrained-json-disable-any-whitespace"]
-        rendezvous = Path(tempfile.gettempdir(), f"streamrl-sglang-{secrets.token_hex(8)}")
-        environment |= {"SGLANG_HOST_IP": "127.0.0.1", "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": rendezvous.as_uri()}
+        environment["SGLANG_HOST_IP"] = "127.0.0.1"
         if launch.on_cpu:
             command += ["--device", "cpu", "--attention-backend", "torch_native", "--disable-overlap-schedule"]
             command += ["--max-total-tokens", str(settings.cache_tokens), "--sleep-on-idle"]
@@ -102,7 +105,7 @@ def server_command(config: Config, launch: Launch, model: str, host: str) -> tup
 
     command += ["--served-model-name", settings.model, "--host", host, "--port", str(launch.port)]
     command += ["--dtype", "float32" if launch.on_cpu else "bfloat16"]
-    if launch.role != "policy" and tokenizer.backend.token_to_id(thinking.CLOSE) is not None:
+    if not launch.takes_weights and tokenizer.backend.token_to_id(thinking.CLOSE) is not None:
         # Without a parser, a reply's form would bind from the first token and leave no room to think.
         command += ["--reasoning-parser", "qwen3"]
     if launch.gpus:

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import msgspec
 
 from streamrl.errors import BadReplyError
-from streamrl.evaluation.benchmark import Answer, Benchmark, Case, Judge, Marks, Tally, decoded, tally, typed_rows
+from streamrl.evaluation.benchmark import Answer, Benchmark, Item, Marker, Marks, Tally, decoded, tally, typed_rows
 from streamrl.prompts import Conversation
 from streamrl.seeds import digest
 from streamrl.verifier import verify
@@ -30,7 +30,7 @@ class Row(msgspec.Struct):
         return rubrics
 
 
-class Rubricked(Case, frozen=True):
+class Rubricked(Item, frozen=True):
     questions: list[str]
 
 
@@ -44,12 +44,12 @@ def load(source: str) -> Iterator[Rubricked]:
         )
 
 
-async def mark(case: Rubricked, answer: Answer, judge: Judge) -> Marks:
+async def mark(item: Rubricked, answer: Answer, judge: Marker) -> Marks:
     if not answer.text:
-        return [0.0] * len(case.questions)
+        return [0.0] * len(item.questions)
     template = judge.templates["judge_verifier"]
     verdicts = await verify(
-        judge.advisor, judge.config, template, case.messages, answer.text, case.questions, judge.seed
+        judge.advisor, judge.config, template, item.messages, answer.text, item.questions, judge.seed
     )
     if failure := next((verdict.failure for verdict in verdicts if verdict.score is None), None):
         raise BadReplyError(failure)
@@ -57,9 +57,9 @@ async def mark(case: Rubricked, answer: Answer, judge: Judge) -> Marks:
 
 
 def tallies(marked: Sequence[tuple[Rubricked, Marks]]) -> Iterator[Tally]:
-    for case, marks in marked:
-        yield tally("overall", case, [min(marks)])
-        yield tally("micro", case, marks)
+    for item, marks in marked:
+        yield tally("overall", item, [min(marks)])
+        yield tally("micro", item, marks)
 
 
 BENCHMARK = Benchmark(

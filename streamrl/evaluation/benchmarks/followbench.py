@@ -10,7 +10,7 @@ import msgspec
 
 from streamrl.engines.base import Regex, ask
 from streamrl.errors import BadReplyError, FatalError
-from streamrl.evaluation.benchmark import Answer, Benchmark, Case, Judge, Marks, Tally, tally, typed_rows
+from streamrl.evaluation.benchmark import Answer, Benchmark, Item, Marker, Marks, Tally, tally, typed_rows
 from streamrl.evaluation.benchmarks.followbench_rules import Test, find_rule
 from streamrl.prompts import Turn
 from streamrl.seeds import digest
@@ -29,7 +29,7 @@ class Row(msgspec.Struct):
     target: str | None = None
 
 
-class Level(Case, frozen=True):
+class Level(Item, frozen=True):
     level: int
     chain: list[str]
     """The whole group's instructions, from level 0."""
@@ -66,17 +66,17 @@ def load(source: str) -> Iterator[Level]:
             )
 
 
-async def mark(case: Level, answer: Answer, judge: Judge) -> Marks:
+async def mark(item: Level, answer: Answer, judge: Marker) -> Marks:
     if not answer.text:
         return [0.0]
-    if case.rule:
-        return [100.0 * case.rule(answer.text)]
+    if item.rule:
+        return [100.0 * item.rule(answer.text)]
     messages = judge.templates["followbench"].fill(
-        kind=case.subset, level=case.level, instructions=case.chain[: case.level + 1], response=answer.text
+        kind=item.subset, level=item.level, instructions=item.chain[: item.level + 1], response=answer.text
     )
-    verdicts = ", ".join(["'(YES|NO)'"] * case.level)
+    verdicts = ", ".join(["'(YES|NO)'"] * item.level)
     form = Regex(rf"[\s\S]{{1,{judge.config.reason_chars}}}\n\[{verdicts}\]")
-    return await ask(judge.advisor, judge.config, messages, form, partial(parse, count=case.level), judge.seed)
+    return await ask(judge.advisor, judge.config, messages, form, partial(parse, count=item.level), judge.seed)
 
 
 def parse(reply: str, count: int) -> Marks:
@@ -90,11 +90,11 @@ def parse(reply: str, count: int) -> Marks:
 
 def tallies(marked: Sequence[tuple[Level, Marks]]) -> Iterator[Tally]:
     groups: dict[str, dict[int, tuple[Level, float]]] = defaultdict(dict)
-    for case, marks in marked:
-        groups[case.unit][case.level] = case, min(marks)
+    for item, marks in marked:
+        groups[item.unit][item.level] = item, min(marks)
         for metric, score in (("hsr", min(marks)), ("ssr", sum(marks) / len(marks))):
-            yield tally(metric, case, [score])
-            yield tally(f"{metric}_weighted", case, [score] * case.level)
+            yield tally(metric, item, [score])
+            yield tally(f"{metric}_weighted", item, [score] * item.level)
     for levels in groups.values():
         # With a level unjudged, the length of the streak is unknown.
         if len(levels) == LEVELS:
@@ -111,6 +111,6 @@ BENCHMARK = Benchmark(
     headline=("hsr", "ssr"),
     hub="YuxinJiang/FollowBench:train",
     template="followbench",
-    is_judged=lambda case, judge: not case.rule,
+    is_judged=lambda item, judge: not item.rule,
     subsets=("content", "situation", "style", "format", "mixed"),
 )

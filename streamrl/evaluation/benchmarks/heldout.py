@@ -7,13 +7,13 @@ from typing import Any
 from streamrl.data import read_prompts
 from streamrl.engines.base import Advisor
 from streamrl.errors import BadReplyError, FatalError
-from streamrl.evaluation.benchmark import Answer, Benchmark, Case, Judge, Marks, Tally, tally
+from streamrl.evaluation.benchmark import Answer, Benchmark, Item, Marker, Marks, Tally, tally
 from streamrl.prompts import Prompt
 from streamrl.rubrics import Rubric
 from streamrl.seeds import digest
 
 
-class Graded(Case, frozen=True):
+class WithRubric(Item, frozen=True):
     rubric: Rubric
 
 
@@ -25,36 +25,36 @@ class _OneEngine:
         return self.judge
 
 
-def cases_of(prompts: Iterable[Prompt]) -> Iterator[Graded]:
+def items_of(prompts: Iterable[Prompt]) -> Iterator[WithRubric]:
     for prompt in prompts:
         if not prompt.rubric:
             raise FatalError(f"the held-out prompt {prompt.id} has no rubric; write them with `streamrl rubrics`")
-        yield Graded(id=prompt.id.removeprefix("heldout/"), messages=prompt.messages, rubric=prompt.rubric)
+        yield WithRubric(id=prompt.id.removeprefix("heldout/"), messages=prompt.messages, rubric=prompt.rubric)
 
 
-def rubrics_digest(cases: Iterable[Case]) -> str:
+def rubrics_digest(items: Iterable[Item]) -> str:
     """Runs that each wrote their own rubrics for the same prompts have rewards that do not compare."""
-    return digest(*sorted({repr(case.rubric) for case in cases if isinstance(case, Graded)}))
+    return digest(*sorted({repr(item.rubric) for item in items if isinstance(item, WithRubric)}))
 
 
-def load(source: str) -> Iterator[Graded]:
-    return cases_of(read_prompts(source).values())
+def load(source: str) -> Iterator[WithRubric]:
+    return items_of(read_prompts(source).values())
 
 
-async def mark(case: Graded, answer: Answer, judge: Judge) -> Marks:
+async def mark(item: WithRubric, answer: Answer, judge: Marker) -> Marks:
     # It imports the engines, which take seconds that scoring a file on IFEval need not spend.
     from streamrl.grading import Grader
 
     engines: Any = _OneEngine(judge.advisor)
     grader = Grader(judge.config, judge.templates, engines)
-    grades = await grader.grade(case.messages, case.rubric, [answer.text], judge.seed, [answer.truncated])
+    grades = await grader.grade(item.messages, item.rubric, [answer.text], judge.seed, [answer.truncated])
     if (reward := grades.rewards[0]) is None:
         raise BadReplyError(next(verdict.failure for verdict in grades.verdicts[0] if verdict.failure))
     return [reward]
 
 
-def tallies(marked: Sequence[tuple[Graded, Marks]]) -> Iterator[Tally]:
-    return (tally("reward", case, marks) for case, marks in marked)
+def tallies(marked: Sequence[tuple[WithRubric, Marks]]) -> Iterator[Tally]:
+    return (tally("reward", item, marks) for item, marks in marked)
 
 
 BENCHMARK = Benchmark(
@@ -63,5 +63,5 @@ BENCHMARK = Benchmark(
     mark=mark,
     tallies=tallies,
     headline=("reward",),
-    is_judged=lambda case, judge: judge.guards or not all(each.check for each in case.rubric),
+    is_judged=lambda item, judge: judge.guards or not all(each.check for each in item.rubric),
 )

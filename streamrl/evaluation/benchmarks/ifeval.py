@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from streamrl.checks import Check, Rule
-from streamrl.evaluation.benchmark import Answer, Benchmark, Case, Judge, Marks, Tally, tally, typed_rows
+from streamrl.evaluation.benchmark import Answer, Benchmark, Item, Marker, Marks, Tally, tally, typed_rows
 from streamrl.prompts import Turn
 
 
@@ -25,7 +25,7 @@ class Row(msgspec.Struct):
         return [Check(*pair).rule() for pair in zip(self.instruction_id_list, self.kwargs, strict=True)]
 
 
-class Checked(Case, frozen=True):
+class Checked(Item, frozen=True):
     rules: list[Rule]
 
 
@@ -34,7 +34,7 @@ def load(source: str) -> Iterator[Checked]:
         yield Checked(id=str(row.key), messages=(Turn("user", row.prompt),), rules=row.rules())
 
 
-async def mark(case: Checked, answer: Answer, judge: Judge) -> Marks:
+async def mark(item: Checked, answer: Answer, judge: Marker) -> Marks:
     """The strict marks, and then the loose ones, which forgive a first line, a last line and asterisks."""
     lines = answer.text.split("\n")
     cuts = ["\n".join(kept).strip() for kept in (lines, lines[1:], lines[:-1], lines[1:-1])]
@@ -42,15 +42,15 @@ async def mark(case: Checked, answer: Answer, judge: Judge) -> Marks:
     return [
         100.0 * any(rule.passes(text) for text in texts if text.strip())
         for texts in ([answer.text], loose)
-        for rule in case.rules
+        for rule in item.rules
     ]
 
 
 def tallies(marked: Sequence[tuple[Checked, Marks]]) -> Iterator[Tally]:
-    for case, marks in marked:
-        for manner, part in (("strict", marks[: len(case.rules)]), ("loose", marks[len(case.rules) :])):
-            yield tally(f"prompt_{manner}", case, [min(part)])
-            yield tally(f"instruction_{manner}", case, part)
+    for item, marks in marked:
+        for manner, part in (("strict", marks[: len(item.rules)]), ("loose", marks[len(item.rules) :])):
+            yield tally(f"prompt_{manner}", item, [min(part)])
+            yield tally(f"instruction_{manner}", item, part)
 
 
 BENCHMARK = Benchmark(
@@ -60,5 +60,5 @@ BENCHMARK = Benchmark(
     tallies=tallies,
     headline=("prompt_strict",),
     hub="google/IFEval:train",
-    is_judged=lambda case, judge: False,
+    is_judged=lambda item, judge: False,
 )

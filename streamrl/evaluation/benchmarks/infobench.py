@@ -8,7 +8,7 @@ import msgspec
 
 from streamrl.engines.base import Regex, ask
 from streamrl.errors import BadReplyError
-from streamrl.evaluation.benchmark import Answer, Benchmark, Case, Judge, Marks, Tally, tally, typed_rows
+from streamrl.evaluation.benchmark import Answer, Benchmark, Item, Marker, Marks, Tally, tally, typed_rows
 from streamrl.prompts import Turn
 
 FORM = Regex(r"\n{0,2}(YES|NO)")
@@ -22,7 +22,7 @@ class Row(msgspec.Struct):
     subset: str = ""
 
 
-class Questioned(Case, frozen=True):
+class Questioned(Item, frozen=True):
     input: str
     questions: list[str]
     difficulty: str
@@ -40,12 +40,12 @@ def load(source: str) -> Iterator[Questioned]:
         )
 
 
-async def mark(case: Questioned, answer: Answer, judge: Judge) -> Marks:
+async def mark(item: Questioned, answer: Answer, judge: Marker) -> Marks:
     if not answer.text:
-        return [0.0] * len(case.questions)
-    messages = judge.templates["infobench"].fill(input=case.input, response=answer.text, question=case.questions[0])
+        return [0.0] * len(item.questions)
+    messages = judge.templates["infobench"].fill(input=item.input, response=answer.text, question=item.questions[0])
     marks: Marks = []
-    for question in case.questions:
+    for question in item.questions:
         if marks:
             messages += (Turn("assistant", "YES" if marks[-1] else "NO"), Turn("user", question))
         marks.append(await ask(judge.advisor, judge.config, messages, FORM, parse, judge.seed))
@@ -61,10 +61,10 @@ def parse(reply: str) -> float:
 
 
 def tallies(marked: Sequence[tuple[Questioned, Marks]]) -> Iterator[Tally]:
-    for case, marks in marked:
-        yield tally("drfr", case, marks)
-        if case.difficulty:
-            yield tally(f"drfr_{case.difficulty}", case, marks)
+    for item, marks in marked:
+        yield tally("drfr", item, marks)
+        if item.difficulty:
+            yield tally(f"drfr_{item.difficulty}", item, marks)
 
 
 BENCHMARK = Benchmark(

@@ -8,7 +8,7 @@ import msgspec
 from streamrl.checks.text import parse_json
 from streamrl.engines.base import JsonSchema, ask
 from streamrl.errors import BadReplyError
-from streamrl.evaluation.benchmark import Answer, Benchmark, Case, Judge, Marks, Tally, tally, typed_rows
+from streamrl.evaluation.benchmark import Answer, Benchmark, Item, Marker, Marks, Tally, tally, typed_rows
 from streamrl.prompts import Conversation
 from streamrl.rubric_writing import object_schema
 
@@ -32,7 +32,7 @@ class Row(msgspec.Struct):
         return msgspec.convert(turns, Conversation)
 
 
-class Challenge(Case, frozen=True):
+class Challenge(Item, frozen=True):
     question: str
     passing: str
 
@@ -48,13 +48,13 @@ def load(source: str) -> Iterator[Challenge]:
         )
 
 
-async def mark(case: Challenge, answer: Answer, judge: Judge) -> Marks:
+async def mark(item: Challenge, answer: Answer, judge: Marker) -> Marks:
     if not answer.text:
         return [0.0]
     reasoning = {"type": "string", "maxLength": judge.config.reason_chars}
     form = JsonSchema(object_schema(reasoning=reasoning, verdict={"type": "string", "enum": ["YES", "NO"]}))
-    messages = judge.templates["multichallenge"].fill(response=answer.text, question=case.question)
-    return [100.0 * (await ask(judge.advisor, judge.config, messages, form, parse, judge.seed) == case.passing)]
+    messages = judge.templates["multichallenge"].fill(response=answer.text, question=item.question)
+    return [100.0 * (await ask(judge.advisor, judge.config, messages, form, parse, judge.seed) == item.passing)]
 
 
 def parse(reply: str) -> str:
@@ -68,7 +68,7 @@ def parse(reply: str) -> str:
 
 
 def tallies(marked: Sequence[tuple[Challenge, Marks]]) -> Iterator[Tally]:
-    return (tally("score", case, marks) for case, marks in marked)
+    return (tally("score", item, marks) for item, marks in marked)
 
 
 BENCHMARK = Benchmark(

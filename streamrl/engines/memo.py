@@ -9,11 +9,12 @@ from typing import Any
 
 import msgspec
 
-from streamrl.config import JudgeConfig, ModelConfig
+from streamrl.config import AdvisorConfig, ModelConfig
 from streamrl.engines.base import Advisor, Odds, Question
 from streamrl.errors import CutOffError, FatalError
 from streamrl.prompts import Conversation
 
+MEMO_FILE = "replies.db"
 BUSY_SECONDS = 60
 
 
@@ -22,10 +23,10 @@ class NotRememberedError(Exception):
 
 
 class Memo:
-    """An advisor. It may have no `model`, since loading one is slow and a finished evaluation needs none."""
+    """An advisor. It may have no `model`, since loading one is slow and finished work needs none."""
 
     def __init__(self, file: Path | None, settings: ModelConfig, model: Advisor | None) -> None:
-        self._model = model
+        self._model, self.has_model = model, model is not None
         self._identity = _identity(settings)
         try:
             self._database = sqlite3.connect(file or ":memory:", BUSY_SECONDS, isolation_level=None)
@@ -89,7 +90,7 @@ def _identity(settings: ModelConfig) -> object:
     """A folder goes by its weights, and a served policy by its address too, since a name says little about either."""
     files = sorted(Path(settings.model).glob("*.safetensors"))
     weights = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
-    if isinstance(settings, JudgeConfig):
+    if isinstance(settings, AdvisorConfig):
         return settings.model, weights, settings.api_fields
     # A copy of a step's weights is the same policy.
     return Path(settings.model).name if weights else settings.model, weights, settings.urls
