@@ -1,4 +1,4 @@
-"""Every command, setting and link in the manual exists."""
+"""Every command, setting and link in the manual exists. test_docs_commands.py runs the commands."""
 
 import re
 import shlex

@@ -2,7 +2,7 @@
 
 import pytest
 
-from benchmarks.commands import make_run
+from benchmarks.made_up_run import make_run
 from streamrl.cli.reporting import open_store
 from streamrl.run_folder import RunFolder
 from streamrl.store import analyses, comparisons, exports, jobs, reports
