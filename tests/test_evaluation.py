@@ -246,6 +246,22 @@ async def test_a_server_that_no_url_names_is_started_with_the_model(tmp_path, st
     assert len(server.requests) == 3
 
 
+async def test_a_judge_is_started_for_a_policy_that_has_no_tokenizer(tmp_path, model, monkeypatch):
+    commands = []
+
+    def with_servers(config, work, frozen):
+        commands.extend(serving._server_process(config, each)[0] for each in launches(config, frozen=frozen))
+        return work
+
+    script(monkeypatch, lambda _: "YES")
+    monkeypatch.setattr(serving, "with_servers", with_servers)
+    monkeypatch.setattr(serving, "check_servers", lambda _: asyncio.sleep(0))
+    data = str(write_rows(tmp_path / "data.jsonl", infobench_rows(1)))
+    request = Request("infobench", data, model, repeats=1, overrides=["judge.engine=vllm"])
+    await evaluate(choose_subject(None, None, "served-name", "http://127.0.0.1:1", "", tmp_path), [request])
+    assert [command[1:5] for command in commands] == [["serve", model, "--max-model-len", "4096"]]
+
+
 async def test_a_local_models_saved_responses_score_the_same(tmp_path, model):
     data = str(write_rows(tmp_path / "data.jsonl", ROWS))
     request = Request("ifeval", data, repeats=2, overrides=["sampling.max_tokens=6"])

@@ -15,7 +15,7 @@ from streamrl.cli.app import app
 from streamrl.cli.fitting.distilling import distill
 from streamrl.cli.fitting.stages import Stages
 from streamrl.engines.local.engine import LocalEngine
-from streamrl.errors import CutOffError
+from streamrl.errors import BadReplyError, CutOffError
 from streamrl.fitting import sft
 from streamrl.fitting.examples import Encoder
 from streamrl.fitting.recipe import Recipe
@@ -181,6 +181,9 @@ def test_fit_verifier_runs_sft_and_then_grpo_through_the_pipeline(streamrl, conf
     assert streamrl(*command) == result
     assert (out / "model" / "model.safetensors").exists()
     assert (len(advisor.questions), len(trained_on)) == (3, 2)
+    for changed, message in (("--grpo=0", "the training data was"), ("--set=judge.max_tokens=5", "for GRPO was 4")):
+        with pytest.raises(StoppedError, match=message):
+            streamrl(*command, changed)
     placed = streamrl(*command, f"--set=writer.model={model}", "--set=tutor.trigger=none")
     assert list(placed["settings"]) == ["judge.model", "judge.kind", "judge.thinking"]
 
@@ -209,11 +212,27 @@ def test_distill_buys_each_answer_once_and_trains_on_those_that_came(streamrl, c
     assert Path(result["settings"]["policy.model"], "model.safetensors").exists()
 
     advisor.reply = lambda _: "At last."
-    with pytest.raises(StoppedError, match="the training data was"):
+    with pytest.raises(StoppedError, match=r"tutor\.max_tokens was"):
         streamrl(*command, "--set=tutor.max_tokens=9000")
+    assert len(advisor.questions) == 9
     shutil.rmtree(result["settings"]["policy.model"])
     assert streamrl(*command, "--set=tutor.max_tokens=9000")["rows"]["trained"] == 8
     assert len(advisor.questions) == 10
+
+
+def test_distill_outlives_a_server_that_is_bad_for_a_while(streamrl, config_file, advisor):
+    def flaky(question):
+        if len(advisor.questions) == 1:
+            raise BadReplyError("the server failed")
+        return f"Answer {question.seed}."
+
+    command = ("distill", config_file, config_file.with_name("out"), "--set=data.limit=2", *QUICK)
+    advisor.reply = lambda _: ""
+    with pytest.raises(StoppedError, match="answered no prompt"):
+        streamrl(*command)
+    advisor.reply, advisor.questions = flaky, []
+    assert streamrl(*command) == streamrl(*command)
+    assert len(advisor.questions) == 3
 
 
 async def test_distill_needs_only_the_tutors_server_and_teaches_a_base_model_our_format(

@@ -251,7 +251,7 @@ async def test_a_proxy_only_ever_tunnels(monkeypatch, scheme, exempt, tunnelled)
         writer.close()
 
     async with await asyncio.start_server(refuse, "127.0.0.1") as proxy:
-        address = f"http://me:hunter2@127.0.0.1:{proxy.sockets[0].getsockname()[1]}"
+        address = f"me:hunter2@127.0.0.1:{proxy.sockets[0].getsockname()[1]}"
         for name, value in {"https_proxy": address, "http_proxy": address, "no_proxy": exempt}.items():
             monkeypatch.setenv(name, value)
         monkeypatch.setenv("STREAMRL_API_KEY", "sk-secret")

@@ -101,8 +101,9 @@ async def _run(role: Literal["policy", "judge"], exams: Sequence[Exam], folder: 
             with progress_bar(f"{exam.benchmark.name}: {verb}") as progress:
                 await phase(exam, memo, progress)
 
-    logging_there = replace(config, run=replace(config.run, dir=str(folder)))
-    await with_memo(role, logging_there, folder and folder / MEMO_FILE, work)
+    # A server's context is counted in the policy's tokens. One behind a URL, or a file of responses, has no tokenizer.
+    policy, run = replace(config.policy, model=settings.model), replace(config.run, dir=str(folder))
+    await with_memo(role, replace(config, policy=policy, run=run), folder and folder / MEMO_FILE, work)
 
 
 def _name(exam: Exam, subject: Subject) -> str:

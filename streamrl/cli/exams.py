@@ -146,8 +146,6 @@ def _configure(subject: Subject, request: Request, benchmark: Benchmark[Any]) ->
         values[f"{role}.engine"] = "openai" if urls and engine == "local" else engine
     if values["judge.engine"] == "openai":
         values.setdefault("judge.model", PAPER_JUDGE)
-    # A judge's context is counted in the policy's tokens, or in its own where responses come from a file.
-    values.setdefault("policy.model", values.get("judge.model", ""))
     return from_values(values | {"data.max_prompt_tokens": PROMPT_TOKENS})
 
 

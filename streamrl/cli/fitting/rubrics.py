@@ -40,7 +40,7 @@ async def fit_rubrics(stages: Stages, recipe: Recipe, heldout_share: float, embe
 
     examples = encode_rows(writer.model, {each.id: each for each in training}, exchange)
     matcher = await asyncio.to_thread(Matcher, embedder, similarity)
-    stages.hold("model", writer.model, examples, recipe)
+    stages.hold_tuning(writer.model, examples, recipe)
 
     async def write(prompt: Prompt, advisor: Advisor) -> Rubric:
         return await write_rubric(advisor, writer, template, prompt.messages, derive_seed(seed, prompt.id))

@@ -25,6 +25,8 @@ from streamrl.seeds import digest
 
 T = TypeVar("T")
 
+TRAINED_FOLDERS = ("sft", "grpo", "model")
+
 
 @dataclass(frozen=True)
 class Stages:
@@ -53,17 +55,24 @@ class Stages:
         write_rows(self.folder / f"{stage}.jsonl", map(msgspec.to_builtins, replies))
         return replies
 
-    def hold(self, name: str, model: str, examples: Sequence[Example], recipe: Recipe) -> None:
+    @property
+    def has_trained(self) -> bool:
+        return any(out.exists() or latest_checkpoint(out) for out in map(self.folder.joinpath, TRAINED_FOLDERS))
+
+    def hold(self, settings: Mapping[str, Any]) -> None:
         """Once weights have been trained, what shaped them cannot change."""
+        hold_to(self.folder, settings, begun=self.has_trained)
+
+    def hold_tuning(self, model: str, examples: Sequence[Example], recipe: Recipe) -> None:
         train = self.config.train
-        shaping = {f"--{key.replace('_', '-')}": value for key, value in asdict(recipe).items()}
-        shaping |= {"train.lora_rank": train.lora_rank, "train.lora_alpha": train.lora_alpha}
-        shaping |= {"run.seed": self.config.run.seed, "the model": model, "the training data": content_digest(examples)}
-        trained = any((self.folder / each).exists() for each in (name, "grpo", "model"))
-        hold_to(self.folder, shaping, begun=trained or bool(latest_checkpoint(self.folder / name)))
+        self.hold(
+            {f"--{key.replace('_', '-')}": value for key, value in asdict(recipe).items()}
+            | {"train.lora_rank": train.lora_rank, "train.lora_alpha": train.lora_alpha}
+            | {"run.seed": self.config.run.seed, "the model": model, "the training data": content_digest(examples)}
+        )
 
     async def fine_tune(self, name: str, model: str, examples: Sequence[Example], recipe: Recipe) -> Path:
-        self.hold(name, model, examples, recipe)
+        self.hold_tuning(model, examples, recipe)
         out = self.folder / name
         if not out.exists():
             free_memory()

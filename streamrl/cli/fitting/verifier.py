@@ -49,8 +49,7 @@ async def fit_verifier(stages: Stages, recipe: Recipe, heldout_share: float, grp
         return row.request(template), verifier_reply([(label.reason, label.met) for label in row.labels])
 
     examples = encode_rows(judge.model, {row.id: row for row in for_sft}, exchange)
-    tuned = "sft" if for_grpo else "model"
-    stages.hold(tuned, judge.model, examples, recipe)
+    stages.hold_tuning(judge.model, examples, recipe)
 
     async def check(row: Labelled, advisor: Advisor) -> list[Verdict]:
         own_seed = derive_seed(seed, row.id)
@@ -73,7 +72,7 @@ async def fit_verifier(stages: Stages, recipe: Recipe, heldout_share: float, grp
     commonest = 2 * sum(labels) >= len(labels)
     figures = {"majority": verdict_figures([(commonest, met) for met in labels]) | {"failed": 0}}
     figures["before"] = await measure("before", judge.model)
-    model = await stages.fine_tune(tuned, judge.model, examples, recipe)
+    model = await stages.fine_tune("sft" if for_grpo else "model", judge.model, examples, recipe)
     figures["after SFT"] = await measure("after-sft", str(model))
     reinforced = 0
     if for_grpo:
@@ -112,12 +111,13 @@ async def _reinforce(stages: Stages, start: Path, prompts: Sequence[Prompt]) -> 
         settings |= {f"{role}.model": start, f"{role}.engine": "local", f"{role}.urls": "", f"{role}.device": "cpu"}
         settings[f"{role}.max_tokens"] = 1
     overrides = [*stages.overrides, *(f"{key}={value}" for key, value in settings.items())]
+    grpo = load_config(stages.source, overrides)
     if not out.exists():
         write_rows(data, map(to_row, prompts))
         free_memory()
         await (running.up if config.train.ranks > 1 else running.train)(stages.source, overrides)
     # Until it has finished, the run itself says which settings may change.
-    shaping = {key: value for key, value in fixed_settings(config).items() if key.startswith(("train.", "sampling."))}
+    shaping = {key: value for key, value in fixed_settings(grpo).items() if key.startswith(("train.", "sampling."))}
     shaping |= {"train.epochs": config.train.epochs, "train.max_steps": config.train.max_steps}
     shaping["the training data"] = content_digest(prompts)
     hold_to(folder, {f"{key} for GRPO": value for key, value in shaping.items()}, begun=out.exists())
@@ -125,5 +125,5 @@ async def _reinforce(stages: Stages, start: Path, prompts: Sequence[Prompt]) -> 
         shutil.rmtree(draft, ignore_errors=True)
         export_model(run, draft, None)
         draft.rename(out)
-    rules = training_rules(load_config(stages.source, overrides), ())
+    rules = training_rules(grpo, ())
     return out, sum(1 for _ in sift(str(data), rules, lambda _: None))

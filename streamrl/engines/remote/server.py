@@ -53,12 +53,12 @@ class Server:
     def __init__(self, url: str, config: ModelConfig) -> None:
         self.url = url
         self.config = config
-        self._key = key_of(config)
+        self._key, self._proxy = key_of(config), _proxy(url)
         self._slots = asyncio.Semaphore(config.concurrency)
         self._quiet_until = 0.0
         # The semaphore is the limit, and servers close an idle connection after 5 s.
         connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=3)
-        self._session = aiohttp.ClientSession(connector=connector, proxy=_proxy(url))
+        self._session = aiohttp.ClientSession(connector=connector, proxy=self._proxy)
 
     async def infer(self, path: str, body: dict[str, Any], reply: type[T]) -> T:
         """A request that runs the model. Its deadline starts once it has a slot."""
@@ -87,8 +87,8 @@ class Server:
             ) as response:
                 content = await response.read()
         except aiohttp.ClientError as error:
-            # The error may quote a proxy's URL, with its password.
-            cause = re.sub(r"\S*@", "", first_line(error))
+            # The error may quote the proxy's URL, with its password.
+            cause = f"{type(error).__name__}, through HTTPS_PROXY" if self._proxy else first_line(error)
             raise ServerDownError(f"cannot reach {self.url} ({cause})") from None
         except TimeoutError:
             raise ServerFaultError(f"{self.url} did not answer within {seconds:g} s") from None
@@ -130,8 +130,10 @@ class Server:
 
 def _proxy(url: str) -> str | None:
     """Only for HTTPS, which it tunnels: a proxy would read the key in plain HTTP. `trust_env` does both, and .netrc."""
-    address = urlsplit(url)
-    return getproxies().get("https") if address.scheme == "https" and not proxy_bypass(address.netloc) else None
+    proxy = getproxies().get("https")
+    if not proxy or not url.startswith("https:") or proxy_bypass(urlsplit(url).netloc):
+        return None
+    return proxy if "://" in proxy else f"http://{proxy}"
 
 
 def _error_fields(text: str) -> dict[str, Any]:
