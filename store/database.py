@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
@@ -81,6 +82,8 @@ class Store:
     def __init__(self, engine: sql.Engine, run_id: str) -> None:
         self.run_id = run_id
         self.engine = engine
+        # Closing folds SQLite's log into its file, which can then be copied alone.
+        weakref.finalize(self, engine.dispose)
         self._sqlite = engine.dialect.name == "sqlite"
         # SQLite has one writer at a time, and a lock hands over faster than its own polling.
         self._write_turn: AbstractContextManager[object] = threading.Lock() if self._sqlite else nullcontext()

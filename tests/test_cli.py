@@ -36,6 +36,7 @@ def assert_finished_whole(run, groups):
 def test_train_then_status_lineage_and_export(config_file, model, tmp_path):
     heldout, run, out = write_rows(tmp_path / "heldout.jsonl", heldout_rows(2)), tmp_path / "run", tmp_path / "out"
     output = streamrl("train", config_file, data__heldout=heldout, train__epochs=1).stdout
+    assert [file.name for file in run.glob("store.db*")] == ["store.db"]
     assert_finished_whole(run, 8)
     assert "step 2/2  reward" in output
     assert "Held-out reward" in output

@@ -1,5 +1,7 @@
 """The commands. Each imports what it needs, so that --help and the reports start at once."""
 
+import atexit
+import gc
 import re
 import sys
 from collections.abc import Sequence
@@ -180,6 +182,8 @@ def main() -> None:
     # A model's text must not crash a command on a terminal that cannot show it.
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     terminal.configure_logging()
+    # Collecting all that was imported, just before the process ends, takes a sixth of a short command's time.
+    atexit.register(gc.freeze)
     try:
         app(prog_name="streamrl")
     except FatalError as error:
