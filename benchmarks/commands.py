@@ -29,7 +29,7 @@ SLOW = (
     "rubrics run.toml with-rubrics.jsonl",
     "judge check run.toml --prompts 4 --skip second-judge",
     "tutor check run.toml --prompts 4",
-    "doctor run.toml --set writer.max_tokens=1000",
+    "doctor run.toml",
     "eval ifeval --run . --data ifeval.jsonl --repeats 1 --set sampling.max_tokens=8",
     "eval heldout --run .",
     "retire . p3 1",

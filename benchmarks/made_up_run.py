@@ -26,7 +26,7 @@ def make_run(folder, prompts, store_url=""):
     rows = [{"id": f"p{number}", "prompt": f"{number} {TEXT * 8}", "rubric": RUBRIC} for number in range(prompts)]
     write_rows(folder / "prompts.jsonl", rows)
     write_rows(folder / "heldout.jsonl", heldout_rows(8))
-    model = tiny.save_model(folder / "tiny")
+    model = tiny.save_model(folder / "tiny", max_position_embeddings=16384)
     (folder / "run.toml").write_text(f"""
         run.dir = "."
         store.url = "{store_url}"
