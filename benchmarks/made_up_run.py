@@ -40,6 +40,9 @@ def make_run(folder, prompts, store_url=""):
     figures = {each.name: 1 for each in schema.steps.c if each.name not in ("run_id", "created_at")}
     with run.store.transaction(write=True) as tx:
         tx.take_long()
+        if store_url:
+            # Checking each row's foreign keys would take most of the time.
+            tx.connection.exec_driver_sql("SET LOCAL session_replication_role = replica")
         for step in range(1, run.plan.steps + 1):
             keys = fill_step(tx, step, run.plan.epoch(step), run.plan.prompts(step))
             tx.insert(schema.steps, [figures | {"step": step, "trained_groups": len(keys)}])

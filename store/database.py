@@ -15,7 +15,7 @@ from sqlalchemy.exc import ArgumentError, DBAPIError, OperationalError
 from tenacity import Retrying, retry_if_exception, stop_after_delay, wait_exponential
 
 from streamrl.errors import FatalError, TryAgainError, first_line
-from streamrl.store.schema import REVISION
+from streamrl.store.schema import REVISION, metadata
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -70,6 +70,15 @@ class Transaction:
         """For a transaction that works in Python between its statements, and is not frozen."""
         if self.connection.dialect.name == "postgresql":
             self.connection.exec_driver_sql("SET LOCAL idle_in_transaction_session_timeout = 0")
+
+    def note_growth(self, count: int) -> None:
+        """Refresh PostgreSQL's statistics each time that `count` doubles.
+
+        Autovacuum waits for a table to grow by a tenth. Until then a new run among large ones is taken to have no
+        rows, and a lookup by key reads all of them.
+        """
+        if count.bit_count() == 1 and self.connection.dialect.name == "postgresql":
+            self.connection.exec_driver_sql(f"ANALYZE (SKIP_LOCKED) {', '.join(metadata.tables)}")
 
     def update(self, table: sql.Table, values: dict[str, Any], *conditions: Any, **equal: Any) -> int:
         statement = table.update().where(*self.matching(table, **equal), *conditions).values(values)

@@ -16,5 +16,6 @@ def add_training_prompts(tx: Transaction, prompts: Iterator[Prompt]) -> None:
     if tx.connection.dialect.name == "sqlite":
         # Ids arrive in no order, so a small cache would write each page of their index again and again.
         tx.connection.exec_driver_sql(f"PRAGMA cache_size = -{CACHE_KIB}")
-    while batch := list(islice(prompts, PROMPTS_AN_INSERT)):
+    for number, batch in enumerate(iter(lambda: list(islice(prompts, PROMPTS_AN_INSERT)), []), start=1):
         history.add_prompts(tx, "train", batch)
+        tx.note_growth(number)

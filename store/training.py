@@ -96,6 +96,7 @@ def commit_step(tx: Transaction, lease: Lease, result: StepResult, weights_folde
     means = [cast(func.avg(jobs.c[column]), Double).label(name) for name, column in parts.items()]
     row |= tx.rows(tx.select(jobs, *means, step=result.step, purpose=Purpose.TRAIN, stage=Stage.DONE))[0]
     tx.insert(steps, [row | msgspec.structs.asdict(result.stats) | _describe(result.step, result.groups)])
+    tx.note_growth(result.step)
 
 
 def kept_checkpoints(tx: Transaction) -> list[Checkpoint]:

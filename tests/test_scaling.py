@@ -6,6 +6,7 @@ from benchmarks.made_up_run import make_run
 from streamrl.cli.reporting import open_store
 from streamrl.run_folder import RunFolder
 from streamrl.store import analyses, comparisons, exports, jobs, reports
+from tests.pipeline import column, run_to_end
 
 GROWTH = 4
 
@@ -45,3 +46,11 @@ def instructions(store, query):
 def test_a_report_grows_no_faster_than_what_it_shows(stores, query, allowed):
     small, large = (instructions(store, query) for store in stores)
     assert large <= 1.3 * allowed * small
+
+
+async def test_postgresql_knows_of_a_new_run_among_others(configure, postgres, tmp_path):
+    url = postgres.new_database()
+    for name in ("first", "second"):
+        run = await run_to_end(configure(store__url=url, run__dir=tmp_path / name, train__max_steps=1))
+    known = "SELECT tablename FROM pg_stats WHERE attname = 'run_id' AND strpos(most_common_vals::text, 'second-') > 0"
+    assert {"prompts", "prompt_revisions", "jobs", "responses", "verdicts"} <= set(column(run, known))
