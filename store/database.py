@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
+from enum import Enum
 from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
@@ -32,6 +33,14 @@ CONNECTION = {
     "tcp_user_timeout": "40000",
     "client_encoding": "utf8",
 }
+
+
+class Access(Enum):
+    """A read sees one snapshot. A write sees what others commit, which makes a conditional UPDATE a race's judge."""
+
+    GLANCE = "AUTOCOMMIT"
+    READ = "REPEATABLE READ"
+    WRITE = "READ COMMITTED"
 
 
 @dataclass(frozen=True)
@@ -86,7 +95,7 @@ class Transaction:
 
 
 class Store:
-    """`read` and `write` run a query function in a transaction of its own, off the event loop."""
+    """`glance`, `read` and `write` each run a query function off the event loop."""
 
     def __init__(self, engine: sql.Engine, run_id: str) -> None:
         self.run_id = run_id
@@ -97,18 +106,25 @@ class Store:
         # SQLite has one writer at a time, and a lock hands over faster than its own polling.
         self._write_turn: AbstractContextManager[object] = threading.Lock() if self._sqlite else nullcontext()
 
+    async def glance(self, query: Callable[Concatenate[Transaction, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
+        """For one SELECT, which needs no transaction: that would take three round trips in place of one."""
+        return await asyncio.to_thread(self.run, lambda tx: query(tx, *args, **kwargs), Access.GLANCE)
+
     async def read(self, query: Callable[Concatenate[Transaction, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
         return await asyncio.to_thread(self.run, lambda tx: query(tx, *args, **kwargs))
 
     async def write(self, query: Callable[Concatenate[Transaction, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
-        return await asyncio.to_thread(self.run, lambda tx: query(tx, *args, **kwargs), write=True)
+        return await asyncio.to_thread(self.run, lambda tx: query(tx, *args, **kwargs), Access.WRITE)
+
+    def transaction(self, *, write: bool = False) -> AbstractContextManager[Transaction]:
+        return self._open(Access.WRITE if write else Access.READ)
 
     @contextmanager
-    def transaction(self, *, write: bool = False) -> Iterator[Transaction]:
-        with self._write_turn if write else nullcontext(), _begin(self.engine, write) as connection:
+    def _open(self, access: Access) -> Iterator[Transaction]:
+        with self._write_turn if access is Access.WRITE else nullcontext(), _begin(self.engine, access) as connection:
             yield Transaction(connection, self.run_id)
 
-    def run(self, query: Callable[[Transaction], T], *, write: bool = False) -> T:
+    def run(self, query: Callable[[Transaction], T], access: Access = Access.READ) -> T:
         # Every write is idempotent, so one whose commit was never confirmed can be repeated.
         for attempt in Retrying(
             retry=retry_if_exception(_is_outage),
@@ -116,7 +132,7 @@ class Store:
             wait=wait_exponential(0.1, max=2),
             reraise=True,
         ):
-            with attempt, self.transaction(write=write) as tx:
+            with attempt, self._open(access) as tx:
                 result = query(tx)
         return result
 
@@ -194,18 +210,18 @@ def _sqlite_engine(address: sql.URL) -> sql.Engine:
 
 
 @contextmanager
-def _begin(engine: sql.Engine, write: bool) -> Iterator[sql.Connection]:
-    """A read sees one snapshot. A write sees what others commit, which makes a conditional UPDATE a race's judge."""
-    with engine.begin() as connection:
-        if engine.dialect.name == "sqlite":
-            connection.exec_driver_sql("BEGIN IMMEDIATE" if write else "BEGIN")
-        elif not write:
-            connection.exec_driver_sql("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ")
+def _begin(engine: sql.Engine, access: Access) -> Iterator[sql.Connection]:
+    with engine.connect() as connection:
+        if engine.dialect.name == "postgresql":
+            connection.execution_options(isolation_level=access.value)
+        elif access is not Access.GLANCE:
+            connection.exec_driver_sql("BEGIN IMMEDIATE" if access is Access.WRITE else "BEGIN")
         yield connection
+        connection.commit()
 
 
 def _migrate(engine: sql.Engine) -> None:
-    with _begin(engine, write=False) as connection:
+    with _begin(engine, Access.READ) as connection:
         versioned = sql.inspect(connection).has_table("streamrl_schema")
         found = connection.exec_driver_sql("SELECT version_num FROM streamrl_schema").scalar() if versioned else ""
     if found == REVISION:
@@ -216,7 +232,7 @@ def _migrate(engine: sql.Engine) -> None:
     # Imported late, since it would slow every report.
     from alembic import command, config
 
-    with _begin(engine, write=True) as connection:
+    with _begin(engine, Access.WRITE) as connection:
         if engine.dialect.name == "postgresql":
             connection.execute(sql.select(sql.func.pg_advisory_xact_lock(MIGRATION_LOCK)))
         settings = config.Config(attributes={"connection": connection})

@@ -109,7 +109,8 @@ def take_lease(tx: Transaction, role: Role) -> Lease:
     return Lease(role, tx.value(tx.select(leases, "number", role=role)))
 
 
-def check_lease(tx: Transaction, lease: Lease) -> None:
+def check_lease(tx: Transaction, lease: Lease, *, lock: bool = True) -> None:
+    query = tx.select(leases, "number", role=lease.role)
     # The row lock makes a takeover wait for this commit, or this commit fail after it.
-    if tx.value(tx.select(leases, "number", role=lease.role).with_for_update()) != lease.number:
+    if tx.value(query.with_for_update() if lock else query) != lease.number:
         raise FatalError(f"another {lease.role} has taken over this run")

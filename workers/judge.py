@@ -17,8 +17,8 @@ async def work(worker: Worker) -> None:
         await _require_logprobs(worker)
 
     async def score(job: Job) -> None:
-        revision = await store.read(history.revision_of, job)
-        answers, truncated = await store.read(results.answers_and_cuts, job)
+        revision = await store.glance(history.revision_of, job)
+        answers, truncated = await store.glance(results.answers_and_cuts, job)
         base_only = job.purpose is Purpose.EXAMINE and config.tutor.trigger == "variance"
         rubric = revision.base_rubric if base_only else revision.rubric
         grades = await grader.grade(revision.messages, rubric, answers, worker.seed(job.key), truncated)

@@ -51,7 +51,7 @@ class Learner:
 
     async def learn(self) -> None:
         await self._store.write(runs.pin_start, self._trainer.start_digest)
-        if not await self._store.read(training.published, 1):
+        if not await self._store.glance(training.published, 1):
             folder = await self._write_version(0, await self._device.run(self._publisher.snapshot, 0))
             await self._store.write(training.commit_start, self._lease, folder)
             await self._worker.bus.announce(Weights(0, folder))
@@ -112,7 +112,7 @@ class Learner:
         """Waits for every group of the step, however slow: dropping stragglers would bias against long answers."""
         keys = [job_key(Purpose.TRAIN, step, prompt_id) for prompt_id in prompts]
         while True:
-            stages = await self._store.read(jobs.stages, step, step)
+            stages = await self._store.glance(jobs.stages, step, step)
             if all(stages.get(key) in (Stage.LEARNER, Stage.DROPPED) for key in keys):
                 break
             await self.bell.wait()
@@ -166,7 +166,7 @@ class Learner:
 
     async def _write_version(self, version: int, snapshot: Snapshot) -> str:
         shelf = self._run.folder.weights
-        previous = next((shelf.path / each.folder for each in await self._store.read(training.published, 1)), None)
+        previous = next((shelf.path / each.folder for each in await self._store.glance(training.published, 1)), None)
 
         def write() -> str:
             with shelf.writing(version, self._lease.number) as folder:

@@ -27,7 +27,7 @@ async def work(worker: Worker) -> None:
     }
 
     async def catch_up() -> None:
-        for weights in await store.read(training.published, 1):
+        for weights in await store.glance(training.published, 1):
             await sampler.follow(weights.version, worker.run.folder.weights.path / weights.folder)
 
     async def follow_announcements() -> None:
@@ -36,7 +36,7 @@ async def work(worker: Worker) -> None:
 
     async def sample(job: Job) -> None:
         await catch_up()
-        revision = await store.read(history.revision_of, job)
+        revision = await store.glance(history.revision_of, job)
         prompt_ids = await asyncio.to_thread(encode, revision.messages)
         # Held-out seeds are the same at every version, which takes noise out of the comparison.
         occasion = job.prompt_id if job.purpose is Purpose.EVALUATE else job.key

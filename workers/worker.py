@@ -64,10 +64,10 @@ class Worker:
     async def _deliver(self, delivery: Delivery, handle: Handler) -> None:
         """Commit, publish, then acknowledge. A repeat finds the work done, and passes on what the store holds."""
         job, store, mine = delivery.job, self.run.store, Stage(self.role)
-        stage = await store.read(jobs.stage_of, job)
+        stage = await store.glance(jobs.stage_of, job)
         if stage is mine:
             await self._attempt(job, handle)
-            stage = await store.read(jobs.stage_of, job)
+            stage = await store.glance(jobs.stage_of, job)
         else:
             metrics.JOBS.labels(self.role, "repeated").inc()
         if stage is mine:
@@ -137,4 +137,4 @@ class Doorbell:
                 await self._rung.wait()
         self._rung.clear()
         # One that was replaced would otherwise wait for ever for what its successor has done.
-        await self._worker.run.store.write(runs.check_lease, self._lease)
+        await self._worker.run.store.glance(runs.check_lease, self._lease, lock=False)
