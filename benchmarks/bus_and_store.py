@@ -85,10 +85,11 @@ def measure(text, count, steps, folder, bus_url, store_url):
 
     def prompt_text(name):
         start = random.randrange(len(corpus) - 8192)
-        return tokenizer.decode(corpus[start : start + (8100 if name in timed else 20)]) + "?"
+        return f"{name} {tokenizer.decode(corpus[start : start + (8100 if name in timed else 20)])}?"
 
     write_rows(data, [{"id": name, "prompt": prompt_text(name), "rubric": rubric} for name in ids])
     run, context = open_run(config), multiprocessing.get_context("spawn")
+    assert run.plan.prompt_ids == ids, "a prompt was left out, so the timed steps would have short ones"
     peaks = context.Queue()
     workers = [context.Process(target=work, args=(config, role, corpus, peaks)) for role in Role]
     for worker in workers:
