@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import json
+import os
 import random
 import subprocess
 import tempfile
@@ -20,6 +21,7 @@ from streamrl.config_files import load_config
 from streamrl.engines.base import Sampling
 from streamrl.engines.pool import Engines
 from streamrl.engines.remote.launch import server_program
+from streamrl.engines.remote.server import key_of
 from streamrl.judges import grade, make_judge
 from streamrl.learning.publishing import Publisher
 from streamrl.learning.ranks import join_ranks
@@ -63,7 +65,8 @@ async def rollouts(config, engines, corpus, folder):
     command += ["--random-input-len", str(PROMPT_TOKENS), "--random-output-len", str(RESPONSE_TOKENS)]
     command += [f"--{name.replace('_', '-')}={value}" for name, value in workload.SAMPLING.items()]
     command += ["--save-result", "--result-filename", folder / "result"]
-    await asyncio.to_thread(subprocess.run, command, check=True, capture_output=True)
+    environment = os.environ | {"OPENAI_API_KEY": key_of(config.policy)}
+    await asyncio.to_thread(subprocess.run, command, check=True, capture_output=True, env=environment)
     own = json.loads((folder / "result").read_text())["output_throughput"]
     print(f"rollouts: {ours:.1f} tokens/s, `vllm bench serve` {own:.1f}: {ours / own:.0%}")
 
