@@ -87,6 +87,7 @@ class Transaction:
         rows, and a lookup by key reads all of them.
         """
         if count.bit_count() == 1 and self.connection.dialect.name == "postgresql":
+            self.connection.exec_driver_sql("SET LOCAL statement_timeout = 0")
             self.connection.exec_driver_sql(f"ANALYZE (SKIP_LOCKED) {', '.join(metadata.tables)}")
 
     def update(self, table: sql.Table, values: dict[str, Any], *conditions: Any, **equal: Any) -> int:

@@ -9,6 +9,7 @@ from itertools import combinations
 from operator import attrgetter
 from pathlib import Path
 from typing import Any, get_type_hints
+from urllib.parse import quote, unquote
 
 import msgspec
 
@@ -208,6 +209,8 @@ def _read_value(key: str, value: Any, base: Path) -> Any:
         if key.endswith(".urls"):
             raise FatalError(f"bad value for {key}: each must be an http or https URL without credentials") from None
         raise FatalError(f"bad value for {key}: {value!r}; {problem}") from None
+    if key == "store.url" and (file := re.fullmatch(r"sqlite:///([^:?][^?]*)(.*)", value)):
+        return f"sqlite:///{quote(str(base.resolve() / Path(unquote(file[1])).expanduser()))}{file[2]}"
     if key in FUNCTION_KEYS and ".py:" in value:
         return str(base.resolve() / Path(value).expanduser())
     if value and (setting.path or key.endswith(".model")):

@@ -4,7 +4,7 @@ import os
 import secrets
 import shutil
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import msgspec
@@ -27,6 +27,8 @@ class Identity(msgspec.Struct, frozen=True):
     """Without its password. Empty for the folder's own database."""
     machine: str
     """The boot id of the last scheduler's machine, which its containers share."""
+    folder: str
+    """Where that scheduler found the run."""
 
 
 def this_machine() -> str:
@@ -80,6 +82,15 @@ class RunFolder:
         if not self._identity_file.exists():
             return None
         return msgspec.json.decode(self._identity_file.read_bytes(), type=Identity)
+
+    def copied_from(self) -> Path | None:
+        """The run's own folder, if it is still there and this is another."""
+        if identity := self.read_identity():
+            first = RunFolder(identity.folder)
+            with suppress(OSError):
+                if (other := first.read_identity()) and other.run_id == identity.run_id:
+                    return None if first.path.samefile(self.path) else first.path
+        return None
 
     def write_identity(self, identity: Identity) -> None:
         write_whole(self._identity_file, msgspec.json.encode(identity))

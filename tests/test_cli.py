@@ -143,5 +143,11 @@ def test_init_writes_a_project_and_overwrites_nothing(tmp_path, preset):
     assert (tmp_path / "data/prompts.jsonl").read_text() == "mine"
 
 
+def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    streamrl("init", "~/mine", cwd=tmp_path)
+    assert (tmp_path / "mine/quickstart.toml").exists()
+
+
 def test_model_text_cannot_drive_the_terminal():
     assert one_line("a\x1b[2J\x9b\r\nb") == "a\ufffd[2J\ufffd b"

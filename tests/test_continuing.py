@@ -50,7 +50,7 @@ async def test_prompts_added_to_a_finished_run_wait_for_more_epochs(configure, t
 async def test_a_fork_starts_from_a_steps_weights_and_revisions(configure, tmp_path):
     heldout = write_rows(tmp_path / "heldout.jsonl", heldout_rows(1))
     run = await run_to_end(configure(train__epochs=5, train__snapshot_every=3, data__heldout=heldout))
-    with pytest.raises(FatalError, match="choose from 2, 3, 4, 6, 7, 8, 9, 10"):
+    with pytest.raises(FatalError, match="one of 2, 3, 4, 6, 7, 8, 9, 10"):
         export_model(run.folder.path, tmp_path / "gone", 5)
     fork(run.folder.path, tmp_path / "fork", 4)
 

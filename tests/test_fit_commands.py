@@ -228,8 +228,9 @@ def test_distill_outlives_a_server_that_is_bad_for_a_while(streamrl, config_file
 
     command = ("distill", config_file, config_file.with_name("out"), "--set=data.limit=2", *QUICK)
     advisor.reply = lambda _: ""
-    with pytest.raises(StoppedError, match="answered no prompt"):
+    with pytest.raises(StoppedError, match=r"answered no prompt.*delete the replies in .*replies\.db"):
         streamrl(*command)
+    (command[2] / "replies.db").unlink()
     advisor.reply, advisor.questions = flaky, []
     assert streamrl(*command) == streamrl(*command)
     assert len(advisor.questions) == 3

@@ -1,9 +1,14 @@
 """What a run accepts, and refuses, when it is opened again."""
 
 import asyncio
+import shutil
+from functools import partial
 
 import pytest
 
+from streamrl.cli.exams import checkpoint
+from streamrl.cli.exporting import export_model
+from streamrl.config_files import load_config
 from streamrl.errors import FatalError, TryAgainError
 from streamrl.messages import Role
 from streamrl.workers import run as opening
@@ -11,7 +16,7 @@ from streamrl.workers import run as run_module
 from streamrl.workers.run import join_run, open_run
 from tests import tiny
 from tests.conftest import prompt_rows, write_rows
-from tests.pipeline import query, run_to_end
+from tests.pipeline import column, query, run_to_end
 
 
 def test_a_changed_setting_or_data_file_is_refused(configure, tmp_path):
@@ -69,3 +74,45 @@ def test_a_worker_on_another_machine_never_opens_sqlite(configure, monkeypatch):
     monkeypatch.setattr(opening, "this_machine", lambda: "another")
     with pytest.raises(FatalError, match="one machine only"):
         opening.join_run(configure())
+
+
+def test_a_copy_never_writes_to_the_originals_store(configure, tmp_path):
+    def opened(name, **settings):
+        return open_run(configure(run__dir=tmp_path / name, **settings)).store.run_id
+
+    shared = {"store__url": f"sqlite:///{tmp_path}/shared.db"}
+    run_id = opened("first", **shared)
+    shutil.copytree(tmp_path / "first", tmp_path / "copy")
+    with pytest.raises(FatalError, match=r"is a copy of .*first"):
+        opened("copy", **shared)
+    (tmp_path / "first").rename(tmp_path / "moved")
+    assert opened("moved", **shared) == opened("moved", **shared) == run_id
+
+    run_id = opened("alone")
+    shutil.copytree(tmp_path / "alone", tmp_path / "alone-too")
+    assert opened("alone-too") == run_id
+
+
+async def test_the_starting_model_may_move_and_may_not_change(configure, model, tmp_path):
+    await run_to_end(configure(train__max_steps=1))
+    run = await run_to_end(configure(train__max_steps=2, policy__model=shutil.copytree(model, tmp_path / "moved")))
+    assert column(run, "SELECT max(step) FROM training_steps") == [2]
+    with pytest.raises(FatalError, match=r"weights of policy\.model have changed"):
+        await run_to_end(configure(train__max_steps=3, policy__model=tiny.save_model(tmp_path / "other", seed=1)))
+
+
+async def test_older_weights_never_stand_in_for_the_latest(configure, tmp_path):
+    run = await run_to_end(configure(train__max_steps=2))
+    shutil.rmtree(next(run.folder.weights.path.glob("step000002*")))
+    for command in (partial(export_model, out=tmp_path / "out"), checkpoint):
+        with pytest.raises(FatalError, match="step 2 are not in the run's folder"):
+            command(run.folder.path, step=None)
+
+
+@pytest.mark.parametrize("file", ["kept.db", "~/kept.db"])
+def test_an_sqlite_url_is_a_path_like_any_other(config_file, tmp_path, monkeypatch, file):
+    (home := tmp_path / "50%25 mine?").mkdir()
+    monkeypatch.setenv("HOME", str(home))
+    (home / "run.toml").write_text(f'extends = "{config_file}"\nrun.dir = "run"\nstore.url = "sqlite:///{file}"')
+    open_run(load_config(str(home / "run.toml")))
+    assert (home / "kept.db").exists()

@@ -5,6 +5,7 @@ import secrets
 from dataclasses import dataclass
 from itertools import chain
 from operator import attrgetter
+from pathlib import Path
 
 from filelock import FileLock
 from msgspec.structs import replace
@@ -56,13 +57,18 @@ def open_run(config: Config) -> Run:
     folder.create()
     with FileLock(folder.locks / "setup.lock"):
         engine = open_database(config.store.url, folder.database)
-        known = folder.read_identity()
+        known, url = folder.read_identity(), public_url(engine) if config.store.url else ""
+        if url and known and known.store_url == url and (original := folder.copied_from()):
+            raise FatalError(
+                f"{folder.path} is a copy of {original}, and would write to its store; "
+                "branch off with `streamrl fork`, or remove the original"
+            )
         store = Store(engine, known.run_id if known else _new_run_id(folder))
         with store.transaction() as tx:
             registered = runs.find(tx)
         if not registered and folder.weights.path.exists():
             raise FatalError(f"{folder.path} holds a run that is not in {public_url(engine)}; restore its store.url")
-        folder.write_identity(Identity(store.run_id, public_url(engine) if config.store.url else "", this_machine()))
+        folder.write_identity(Identity(store.run_id, url, this_machine(), str(folder.path)))
         if not registered:
             _register(store, config, settings)
         with store.transaction(write=True) as tx:
@@ -131,7 +137,10 @@ def _settings(config: Config, templates: dict[str, PromptTemplate]) -> Settings:
     for name in filter(is_function, attrgetter(*FUNCTION_KEYS)(config)):
         load_function(name)
     digests = {f"template.{use}": digest(templates[name].source) for use, name in templates_in_use(config).items()}
-    return fixed_settings(config) | digests | {"policy.tokenizer": load_tokenizer(config.policy.model).digest()}
+    # A folder may move, as a fork's does with its run. The learner holds the run to its starting weights.
+    policy = {"policy.model": "a folder"} if Path(config.policy.model).is_dir() else {}
+    policy["policy.tokenizer"] = load_tokenizer(config.policy.model).digest()
+    return fixed_settings(config) | digests | policy
 
 
 def _new_run_id(folder: RunFolder) -> str:

@@ -184,7 +184,9 @@ def main() -> None:
     terminal.configure_logging()
     # Collecting all that was imported, just before the process ends, takes a sixth of a short command's time.
     atexit.register(gc.freeze)
+    # A shell leaves the ~ alone in --out=~/file, and so does a systemd unit.
+    words = [re.sub(r"^(--[\w-]+=)?~(?=/)", lambda at: f"{at[1] or ''}{Path.home()}", word) for word in sys.argv[1:]]
     try:
-        app(prog_name="streamrl")
+        app(words, prog_name="streamrl")
     except FatalError as error:
         terminal.exit_now(error.exit_code, f"error: {error}")

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from streamrl.cli.exporting import choose_step, kept_weights
+from streamrl.cli.exporting import kept_weights, require_step
 from streamrl.cli.reporting import open_store
 from streamrl.config import Config
 from streamrl.config_files import data_source, from_values, read_overrides
@@ -17,7 +17,7 @@ from streamrl.evaluation.results import FOLDER, file_name
 from streamrl.evaluation.runner import Attempt, Exam, require_distinct, select
 from streamrl.plugins import is_function, load_function
 from streamrl.run_folder import RunFolder
-from streamrl.store import exports, runs
+from streamrl.store import exports, runs, training
 from streamrl.templating import BUILT_IN, PromptTemplate, load_templates, read_replacement, read_template
 
 # The rest of the paper's protocol is the config's defaults. Its judge is a reasoning model, which needs room.
@@ -84,9 +84,10 @@ def checkpoint(path: Path, step: int | None, out: Path | None = None) -> Subject
     folder = RunFolder(path)
     with open_store(folder).transaction() as tx:
         record, kept = runs.get(tx), kept_weights(tx, folder)
+        step = training.version(tx) if step is None else step
         shelf = (out or folder.path).resolve() / FOLDER / f"weights-{tx.run_id}"
     copies = {int(copy.name.split("-")[0].removeprefix("step")): copy for copy in shelf.glob("step*")}
-    step = choose_step({0, *kept, *copies}, step)
+    require_step({0, *kept, *copies}, step)
     original, copy = kept.get(step), copies.get(step)
     if original and record.state is not runs.State.FINISHED:
         copy = shelf / original.name

@@ -33,20 +33,20 @@ def kept_weights(tx: Transaction, folder: RunFolder) -> dict[int, Path]:
     }
 
 
-def choose_step(kept: Collection[int], step: int | None) -> int:
-    if step is not None and step not in kept:
-        raise FatalError(f"the weights of step {step} were not kept; choose from {', '.join(map(str, sorted(kept)))}")
-    return max(kept) if step is None else step
+def require_step(kept: Collection[int], step: int) -> None:
+    if step not in kept:
+        others = f"; pass --step with one of {', '.join(map(str, sorted(kept)))}" if kept else ""
+        raise FatalError(f"the weights of step {step} are not in the run's folder{others}")
 
 
 def export_model(path: Path, out: Path, step: int | None) -> int:
     _require_empty(out)
     folder = RunFolder(path)
     with open_store(folder).transaction() as tx:
-        available = kept_weights(tx, folder)
-    if not available:
+        available, latest = kept_weights(tx, folder), training.version(tx)
+    if not latest:
         raise FatalError(f"{folder.path} has not finished a step yet, so there are no weights to export")
-    step = choose_step(available, step)
+    require_step(available, step := latest if step is None else step)
     for_servers = shutil.ignore_patterns(HEAD_FILE, PROBE_FILE)
     try:
         out.mkdir(parents=True, exist_ok=True)

@@ -20,6 +20,8 @@ def open_store(folder: RunFolder) -> Store:
     identity = folder.read_identity()
     if not identity:
         raise FatalError(f"{folder.path} is not a run's folder: it has no run.json")
+    if not identity.store_url and not folder.database.exists():
+        raise FatalError(f"the run's store, {folder.database}, is missing; restore it")
     # The folder never holds a password, so a URL from the environment goes first.
     url = identity.store_url and (os.environ.get(URL_VARIABLES["store.url"]) or identity.store_url)
     return Store(open_database(url, folder.database), identity.run_id)

@@ -24,7 +24,8 @@ async def distill(stages: Stages, recipe: Recipe) -> Result:
     config, tutor = stages.config, stages.config.tutor
     prompts = list(training_prompts(config, heldout_prompts(config)))
 
-    stages.hold({f"tutor.{name}": getattr(tutor, name) for name in SHAPING} | {"the data": content_digest(prompts)})
+    asked = content_digest([(each.id, each.messages) for each in prompts])
+    stages.hold({f"tutor.{name}": getattr(tutor, name) for name in SHAPING} | {"the data": asked})
 
     async def answer(prompt: Prompt, advisor: Advisor) -> str:
         return await ask(advisor, tutor, prompt.messages, None, _not_empty, derive_seed(config.run.seed, prompt.id))
@@ -34,12 +35,13 @@ async def distill(stages: Stages, recipe: Recipe) -> Result:
         replies = [msgspec.convert(row, Reply[str]) for _, row in read_rows(str(stages.folder / "answers.jsonl"))]
     else:
         replies = await stages.ask("answers", "tutor", config, {each.id: partial(answer, each) for each in prompts})
-    answered = {
-        each.id: (each.messages, reply.value) for each, reply in zip(prompts, replies, strict=True) if reply.value
-    }
+    answers = {reply.id: reply.value for reply in replies if reply.value}
+    answered = {each.id: (each.messages, answers[each.id]) for each in prompts if each.id in answers}
     if not answered:
-        (stages.folder / MEMO_FILE).unlink()
-        raise FatalError(f"the tutor answered no prompt: {replies[0].failure}")
+        raise FatalError(
+            f"the tutor answered no prompt: {next((reply.failure for reply in replies), None)}; "
+            f"if its server was at fault, delete the replies in {stages.folder / MEMO_FILE}"
+        )
     examples = encode_rows(config.policy.model, answered, lambda exchange: exchange)
     model = await stages.fine_tune("model", config.policy.model, examples, recipe)
     return Result(
