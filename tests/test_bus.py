@@ -1,5 +1,6 @@
 import asyncio
 import secrets
+import shutil
 from contextlib import aclosing, suppress
 
 import pytest
@@ -105,6 +106,26 @@ async def test_it_recovers_from_a_server_that_lost_its_storage(tmp_path):
                 await bus.put(Role.JUDGE, JOBS[0])
                 await asyncio.sleep(0.2)
             assert taking.result().job == JOBS[0]
+
+
+async def test_a_job_that_a_crash_left_queued_and_acknowledged_is_delivered(tmp_path, monkeypatch):
+    monkeypatch.setattr(jetstream, "FETCH_SECONDS", 0.2)
+    server, messages = Nats(tmp_path / "nats"), tmp_path / "nats/jetstream/$G/streams/streamrl/msgs"
+    with server:
+        async with aclosing(await connect(server, "torn")) as bus:
+            await bus.put(Role.JUDGE, JOBS[0])
+            shutil.copytree(messages, tmp_path / "earlier")
+            await (await take(bus)).ack()
+        server.process.terminate()
+        server.process.wait()
+    shutil.rmtree(messages)
+    (tmp_path / "earlier").rename(messages)
+    with server:
+        async with aclosing(await connect(server, "torn")) as bus:
+            await bus.put(Role.JUDGE, JOBS[0])
+            assert (await take(bus)).job == JOBS[0]
+            # A job in hand is no reason to start afresh.
+            await assert_empty(bus, seconds=1.2)
 
 
 async def test_a_cancellation_that_the_client_drops_still_ends_the_task(nats):

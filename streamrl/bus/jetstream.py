@@ -24,10 +24,13 @@ DAY = 86400
 FETCH_SECONDS = 2
 CONNECT_SECONDS = 5
 ALREADY_QUEUED = 10077
+# One look may catch a job that is just arriving or leaving.
+DOUBTS_LIMIT = 3
+STREAM_NAME = "streamrl"
 
 # A second message on a subject is refused, so the scheduler can resend any job at any time.
 STREAM = api.StreamConfig(
-    name="streamrl",
+    name=STREAM_NAME,
     subjects=["streamrl.jobs.>"],
     retention=api.RetentionPolicy.WORK_QUEUE,
     max_msgs_per_subject=1,
@@ -177,30 +180,42 @@ class JetStreamBus:
         return f"streamrl.jobs.{self._run_id}.{role}.{key}"
 
     async def _fetch(self, role: Role) -> Msg:
-        # A server that has lost its storage answers a pull with silence, so silence calls for declaring again.
-        declared = role in self._consumers
+        # A server that has lost or damaged its storage answers a pull with silence, which so calls for a look.
+        declared, doubts = role in self._consumers, 0
         while not self._client.is_closed:
             try:
                 if not declared:
+                    doubts = doubts + 1 if await self._withholds(role, await self._declare(role)) else 0
+                if doubts == DOUBTS_LIMIT:
+                    log.warning("NATS: jobs are queued and not delivered; starting the consumer afresh")
+                    doubts = 0
+                    await self._streams.delete_consumer(STREAM_NAME, self._consumer_name(role))
                     await self._declare(role)
                 return (await self._consumers[role].fetch(1, timeout=FETCH_SECONDS))[0]
             except TimeoutError:
                 declared = False
             except nats.errors.Error as error:
                 log.warning("NATS: could not fetch a job; trying again", error=first_line(error))
-                declared = False
+                declared, doubts = False, 0
                 await asyncio.sleep(1)
             finally:
                 _honour_cancellation()
         raise ConnectionError(f"NATS closed the connection: {self._client.last_error}")
 
-    async def _declare(self, role: Role) -> None:
-        name = f"{self._run_id}-{role}"
+    async def _withholds(self, role: Role, consumer: api.ConsumerInfo) -> bool:
+        """After a crash, a consumer and its stream may disagree. A job caught between them would refuse each resend."""
+        stream = await self._streams.stream_info(STREAM_NAME, self._subject(role, "*"))
+        return bool(consumer.num_pending) or len(stream.state.subjects or ()) > (consumer.num_ack_pending or 0)
+
+    def _consumer_name(self, role: Role) -> str:
+        return f"{self._run_id}-{role}"
+
+    async def _declare(self, role: Role) -> api.ConsumerInfo:
         await self._streams.add_stream(STREAM)
         # Unlike pull_subscribe, this applies a changed ack wait to a consumer that exists.
-        await self._streams.add_consumer(
-            "streamrl",
-            durable_name=name,
+        consumer = await self._streams.add_consumer(
+            STREAM_NAME,
+            durable_name=self._consumer_name(role),
             filter_subject=self._subject(role, "*"),
             ack_policy=api.AckPolicy.EXPLICIT,
             ack_wait=self._ack_seconds,
@@ -208,4 +223,5 @@ class JetStreamBus:
             inactive_threshold=DAY,
         )
         if role not in self._consumers:
-            self._consumers[role] = await self._streams.pull_subscribe_bind(name, stream="streamrl")
+            self._consumers[role] = await self._streams.pull_subscribe_bind(consumer.name, stream=STREAM_NAME)
+        return consumer
