@@ -5,15 +5,19 @@ FAULTS ?= 200
 SEED ?= 0
 BIN := $(VENV)/bin
 
-.PHONY: run test test-engines chaos lint docs
+.PHONY: run test pytest test-engines chaos lint docs
 
 ## The quick start. Pass settings as in: make run ARGS="--set run.seed=1 --set run.dir=runs/second"
 run: $(VENV)/.runtime
 	$(BIN)/streamrl train quickstart $(ARGS)
 
-test: lint
+test: $(VENV)/.development
+	$(MAKE) --jobs 2 lint pytest
+
+## The tests start many processes, so Python's bytecode is cached whatever the environment says.
+pytest: $(VENV)/.development
 	scripts/install-servers.sh
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
+	PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
 
 ## Real vLLM and SGLang servers, on the CPU. The first run installs about 9 GB into ENGINES.
 test-engines: $(VENV)/.development

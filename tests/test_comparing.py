@@ -125,7 +125,7 @@ async def test_a_study_trains_evaluates_and_compares(configs, tmp_path, monkeypa
     assert table["warnings"] == ["ifeval was not run alike for all rows; they differ in prompts"]
     comparing.compare(names, as_json=False)
     assert "tiny (2 seeds)" in capsys.readouterr().out
-    with pytest.raises(FatalError, match="choose from 0, 1"):
+    with pytest.raises(FatalError, match="one of 0, 1"):
         checkpoint(run, 7)
 
 

@@ -8,7 +8,7 @@ import pytest
 from typer.testing import CliRunner
 
 from streamrl import api
-from streamrl.cli import terminal
+from streamrl.cli import running, studying, terminal
 from streamrl.cli.app import app
 from tests import evaluations
 from tests.conftest import JUDGED, heldout_rows, prompt_rows, write_rows
@@ -37,6 +37,8 @@ STAND_INS = {
     r"--judge-url \S+": "--judge tiny",
     r"--step \d+": "--step 1",
     r"--seeds \d+": "--seeds 1",
+    # Five processes take long to start, and test_cli.py runs them.
+    r"^up ": "train ",
 }
 BENCHMARK_ROWS = {
     "ifeval": evaluations.ifeval_rows(2),
@@ -52,6 +54,7 @@ def folder(config_file, model, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setattr(terminal, "exit_now", lambda _, message: pytest.fail(message))
+    monkeypatch.setattr(studying, "_train", lambda arm, *_: running.train(arm.source, arm.overrides))
     shutil.copytree(model, "tiny")
     write_rows(tmp_path / "heldout.jsonl", heldout_rows(2))
     for name in ("my", "run", "a", "b"):
@@ -80,6 +83,8 @@ def shrunk(line):
     at = words.index("--set") if "--set" in words else len(words)
     words[at:at] = [f"--set={each}" for each in settings]
     for_eval = [*SMALL_JUDGE, "policy.engine=local", "sampling.max_tokens=4"]
+    if words[0] in ("judge", "tutor") and "--prompts" not in words:
+        words.append("--prompts=2")
     if words[0] == "eval":
         words += [f"--data={words[1]}.jsonl"] * ("--data" not in words) + [f"--set={each}" for each in for_eval]
     if words[0] == "study":
