@@ -7,7 +7,7 @@ import shutil
 import pytest
 from typer.testing import CliRunner
 
-from streamrl import api
+from streamrl import api, rubric_writing
 from streamrl.cli import running, studying, terminal
 from streamrl.cli.app import app
 from tests import evaluations
@@ -55,6 +55,8 @@ def folder(config_file, model, tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setattr(terminal, "exit_now", lambda _, message: pytest.fail(message))
     monkeypatch.setattr(studying, "_train", lambda arm, *_: running.train(arm.source, arm.overrides))
+    # Random weights would fill a rubric's form for hundreds of tokens.
+    monkeypatch.setattr(rubric_writing, "MAX_CRITERION_CHARS", 12)
     shutil.copytree(model, "tiny")
     write_rows(tmp_path / "heldout.jsonl", heldout_rows(2))
     for name in ("my", "run", "a", "b"):
@@ -85,10 +87,13 @@ def shrunk(line):
     for_eval = [*SMALL_JUDGE, "policy.engine=local", "sampling.max_tokens=4"]
     if words[0] in ("judge", "tutor") and "--prompts" not in words:
         words.append("--prompts=2")
+    if words[0] == "fit":
+        words.append("--epochs=1")
     if words[0] == "eval":
+        words += ["--repeats=1"] * ("--responses" not in words)
         words += [f"--data={words[1]}.jsonl"] * ("--data" not in words) + [f"--set={each}" for each in for_eval]
     if words[0] == "study":
-        words += [f"--benchmark={name}={name}.jsonl" for name in BENCHMARK_ROWS if "--benchmark" not in words]
+        words += ["--benchmark=advancedif=advancedif.jsonl"] * ("--benchmark" not in words)
         words += ["--repeats=1", *(f"--eval-set={each}" for each in for_eval)]
     return words
 
