@@ -3,9 +3,10 @@ VENV ?= .venv
 ENGINES ?= .venv-engines
 FAULTS ?= 200
 SEED ?= 0
+MARKS ?= not slow
 BIN := $(VENV)/bin
 
-.PHONY: run test pytest test-engines chaos lint docs
+.PHONY: run test pytest test-slow test-engines chaos lint docs
 
 ## The quick start. Pass settings as in: make run ARGS="--set run.seed=1 --set run.dir=runs/second"
 run: $(VENV)/.runtime
@@ -17,7 +18,11 @@ test: $(VENV)/.development
 ## The tests start many processes, so Python's bytecode is cached whatever the environment says.
 pytest: $(VENV)/.development
 	scripts/install-servers.sh
-	PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
+	PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal -m "$(MARKS)" $(ARGS)
+
+## The tests that `make test` leaves out for their length.
+test-slow:
+	$(MAKE) pytest MARKS=slow
 
 ## Real vLLM and SGLang servers, on the CPU. The first run installs about 9 GB into ENGINES.
 test-engines: $(VENV)/.development
@@ -25,7 +30,7 @@ test-engines: $(VENV)/.development
 	scripts/install-cpu-engines.sh $(PYTHON) $(ENGINES)
 	ENGINES=$(ENGINES) $(BIN)/pytest -s tests/engines/test_real_servers.py $(ARGS)
 
-## Real processes on real NATS and PostgreSQL, under seeded faults. `make test` runs a short version.
+## Real processes on real NATS and PostgreSQL, under seeded faults. `make test-slow` runs a short version.
 chaos: $(VENV)/.development
 	scripts/install-servers.sh
 	CHAOS_FAULTS=$(FAULTS) CHAOS_SEED=$(SEED) $(BIN)/pytest -s --timeout 3600 tests/test_chaos.py

@@ -11,9 +11,9 @@ from benchmarks.trl_peer import PlainJudge
 from streamrl.config import JudgeConfig
 from streamrl.engines.base import Sampling
 from streamrl.engines.local.engine import LocalEngine
-from streamrl.judges import grade, make_judge
 from streamrl.prompts import Turn
-from streamrl.rubrics import Criterion
+from streamrl.rewards.judges import grade, make_judge
+from streamrl.rewards.rubrics import Criterion
 from streamrl.templating import load_templates
 
 

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 from benchmarks import workload
@@ -42,7 +43,7 @@ def ours(prompts, max_tokens, judged, folder):
     run = folder / "run"
     settings |= {"run__dir": run, "data__path": data, "data__heldout": "", "tutor__trigger": "none"}
     settings["judge__guards"] = False  # Both sides score the same five criteria.
-    process = start(arguments(["train", "quickstart"], settings), folder)
+    process = start(arguments(["train", "smoke"], settings), folder)
     wait_until(lambda: ask_sqlite(run, "SELECT 1 FROM jobs"), 600)
     started = time.perf_counter()
     # A step ends when its weights are published.
@@ -58,10 +59,20 @@ def ours(prompts, max_tokens, judged, folder):
     }
 
 
-def trl(prompts, max_tokens, judged, folder, continuous=False):
-    work = json.dumps({"prompts": prompts, "max_tokens": max_tokens, "judged": judged, "continuous": continuous})
+def trl(prompts, max_tokens, judged, folder, continuous=False, pure=False):
+    work = json.dumps(
+        {"prompts": prompts, "max_tokens": max_tokens, "judged": judged, "continuous": continuous, "pure": pure}
+    )
     process = start([sys.executable, "-m", "benchmarks.trl_peer", work, folder / "result"], folder)
     return {"gb": peak_gigabytes(process, folder)} | json.loads((folder / "result").read_text())
+
+
+SIDES = {
+    "ours": ours,
+    "trl": trl,
+    "trl-pure-bf16": partial(trl, pure=True),
+    "trl-continuous": partial(trl, continuous=True),
+}
 
 
 def main():
@@ -70,14 +81,13 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--max-tokens", type=int, default=64)
     parser.add_argument("--rewards", nargs="+", choices=["judged", "checked"], default=["judged", "checked"])
-    parser.add_argument("--sides", nargs="+", choices=["ours", "trl", "trl-continuous"], default=["ours", "trl"])
+    parser.add_argument("--sides", nargs="+", choices=SIDES, default=["ours", "trl", "trl-pure-bf16"])
     options = parser.parse_args()
     prompts = workload.real_prompts(options.prompts, options.seed)
-    sides = {"ours": ours, "trl": trl, "trl-continuous": lambda *work: trl(*work, continuous=True)}
     for rewards in options.rewards:
         for side in options.sides:
             with tempfile.TemporaryDirectory() as folder:
-                result = sides[side](prompts, options.max_tokens, rewards == "judged", Path(folder))
+                result = SIDES[side](prompts, options.max_tokens, rewards == "judged", Path(folder))
             print(rewards, side, {name: round(value, 2) for name, value in result.items()}, flush=True)
 
 

@@ -16,7 +16,7 @@ OPEN_RUN = """
 import sys
 from streamrl.config_files import load_config
 from streamrl.workers.run import open_run
-print(len(open_run(load_config("quickstart", sys.argv[1:])).plan.prompt_ids), "prompts in the store")
+print(len(open_run(load_config("smoke", sys.argv[1:])).plan.prompt_ids), "prompts in the store")
 """
 
 

@@ -55,7 +55,7 @@ def make_run(folder, prompts, store_url=""):
             INSERT INTO responses SELECT run_id, job_key, n, '{TEXT}', '{TEXT}', 40, false, 50 FROM jobs, {NUMBERS}
             WHERE purpose = 'train' OR n < 2 ORDER BY job_key, n""")
         tx.connection.exec_driver_sql(f"""
-            INSERT INTO verdicts SELECT run_id, job_key, response, n, 'Does it?', 100, 50, NULL, NULL
+            INSERT INTO verdicts SELECT run_id, job_key, response, n, 'Does it?', 100, 50, NULL, NULL, 'judge'
             FROM responses CROSS JOIN {NUMBERS} WHERE substr(job_key, 1, 5) = 'train' AND n < 7""")
         tx.update(schema.runs, {"state": runs.State.FINISHED})
         tx.insert(schema.checkpoints, [{"step": run.plan.steps, "folder": "last"}])

@@ -10,16 +10,19 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 
 from benchmarks import workload
-from streamrl.judges import DIGITS
+from streamrl.modeling.precision import cpu_has_bf16
+from streamrl.rewards.judges import YES_OR_NO
 from streamrl.templating import load_templates
 from streamrl.tokenizer import load_tokenizer
+
+FASTEST = torch.bfloat16 if cpu_has_bf16() else torch.float32
 
 
 class PlainJudge:
     """Our template and scale. A batch is a group's answers on one criterion, which leaves little padding."""
 
     def __init__(self):
-        self.model = AutoModelForCausalLM.from_pretrained(workload.MODEL, dtype=torch.float32)
+        self.model = AutoModelForCausalLM.from_pretrained(workload.MODEL, dtype=FASTEST)
         self.tokenizer, self.template = load_tokenizer(workload.MODEL), load_templates()["judge_logit"]
         self.seconds = 0
 
@@ -33,8 +36,8 @@ class PlainJudge:
             hidden = self.model.model(ids, use_cache=False).last_hidden_state[
                 range(len(rows)), [len(r) - 1 for r in rows]
             ]
-            odds = self.model.lm_head(hidden)[:, self.tokenizer.choice_ids(DIGITS)].softmax(-1)
-            columns.append(odds @ torch.linspace(0, 100, 10))
+            odds = self.model.lm_head(hidden)[:, self.tokenizer.choice_ids(list(YES_OR_NO))].float().softmax(-1)
+            columns.append(odds @ torch.tensor(list(YES_OR_NO.values())))
         self.seconds += time.perf_counter() - started
         return torch.stack(columns, dim=1)
 
@@ -47,7 +50,8 @@ class Stopwatch(TrainerCallback):
         self.seconds = time.perf_counter() - self.started
 
 
-def step(prompts, max_tokens, judged, continuous):
+def step(prompts, max_tokens, judged, continuous, pure):
+    """`pure` keeps even the weights in bf16, which is faster than autocast and rounds small updates away."""
     from datasets import Dataset
     from trl import GRPOConfig, GRPOTrainer
 
@@ -64,7 +68,7 @@ def step(prompts, max_tokens, judged, continuous):
 
     settings = GRPOConfig(
         output_dir=tempfile.mkdtemp(),
-        model_init_kwargs={"dtype": torch.float32},
+        model_init_kwargs={"dtype": FASTEST if pure else torch.float32},
         num_generations=workload.GROUP_SIZE,
         per_device_train_batch_size=workload.GROUP_SIZE,
         steps_per_generation=workload.PROMPTS,
@@ -73,8 +77,8 @@ def step(prompts, max_tokens, judged, continuous):
         learning_rate=workload.LEARNING_RATE,
         beta=workload.KL,
         use_transformers_continuous_batching=continuous,
-        # Its fastest on a CPU: no emulated bf16, no recomputation, no padding beyond the longest, a fused optimizer.
-        bf16=False,
+        # Its fastest on a CPU: bf16 only if native, no recomputation, no padding beyond the longest, a fused optimizer.
+        bf16=FASTEST is torch.bfloat16 and not pure,
         gradient_checkpointing=False,
         pad_to_multiple_of=None,
         optim="adamw_torch_fused",

@@ -22,13 +22,13 @@ from streamrl.engines.base import Sampling
 from streamrl.engines.pool import Engines
 from streamrl.engines.remote.launch import server_program
 from streamrl.engines.remote.server import key_of
-from streamrl.judges import grade, make_judge
 from streamrl.learning.publishing import Publisher
 from streamrl.learning.ranks import join_ranks
 from streamrl.learning.trainer import Trainer
 from streamrl.modeling.tree import build_tree
 from streamrl.prompts import Turn
-from streamrl.rubrics import Criterion
+from streamrl.rewards.judges import grade, make_judge
+from streamrl.rewards.rubrics import Criterion
 from streamrl.templating import load_templates
 from streamrl.tokenizer import load_tokenizer
 from tests.servers import free_port
@@ -47,7 +47,7 @@ def counter(urls, name):
 
 async def rollouts(config, engines, corpus, folder):
     sampler = await engines.sampler(config.policy, "benchmark", folder)
-    publisher = Publisher(Trainer(config, join_ranks(config.train.device)), config.policy)
+    publisher = Publisher(Trainer(config, join_ranks(config.train.device, config.policy.model)), config.policy)
     publisher.write(publisher.snapshot(0), folder, None)
     await sampler.follow(0, folder)
     print(f"pause for a weight update: {REGISTRY.get_sample_value('streamrl_weight_update_seconds_sum'):.1f} s")
@@ -115,7 +115,7 @@ async def main():
             ]
             settings += [f"{role}.engine=vllm", f"{role}.device={device}", f"{role}.port={free_port()}"]
             settings += ["judge.kind=reasoning", "judge.reason_chars=20", "judge.guards=false", *options.overrides]
-            config = load_config("quickstart", settings)
+            config = load_config("smoke", settings)
             async with aclosing(Engines()) as engines:
                 await serving.with_servers(config, part(config, engines, corpus, Path(folder)))
 

@@ -6,7 +6,7 @@ from sqlalchemy import func
 
 from streamrl.config import TutorConfig
 from streamrl.messages import Job, Purpose, Route
-from streamrl.rubrics import Verdict, reward
+from streamrl.rewards.rubrics import Verdict, reward
 from streamrl.store import history
 from streamrl.store.database import Transaction
 from streamrl.store.schema import jobs, prompt_revisions, responses, verdicts
@@ -23,7 +23,7 @@ def gather(tx: Transaction, job: Job, config: TutorConfig, seed: int, draw: floa
     visits = _visits(tx, job, wanted) if wanted else []
     key = visits[0].job_key if free and visits and visits[0].revision == revision.number else job.key
 
-    rows = tx.rows(tx.select(responses, "response", "answer", "reward", job_key=key).order_by("response"))
+    rows = tx.rows(tx.select(responses, "response", "answer", "reward", "truncated", job_key=key).order_by("response"))
     scores = _scores(tx, key) if rows and job.route is not Route.SAMPLED else {}
     base = revision.base_rubric
     retired = tx.select(prompt_revisions, "constraint_text", prompt_id=job.prompt_id, edit="retire")
@@ -39,6 +39,7 @@ def gather(tx: Transaction, job: Job, config: TutorConfig, seed: int, draw: floa
         typical_gap=(tx.value(recent) or 0.0) if scores else 0.0,
         visits=visits,
         retired=[text for text in tx.values(retired) if text] if revision.number else [],
+        truncated=[row["truncated"] for row in rows],
     )
 
 

@@ -8,7 +8,7 @@ import msgspec
 from sqlalchemy import and_
 
 from streamrl.prompts import Conversation, Prompt, Split
-from streamrl.rubrics import Rubric
+from streamrl.rewards.rubrics import Rubric
 from streamrl.store.database import Transaction
 from streamrl.store.schema import prompt_revisions, prompts
 

@@ -9,7 +9,7 @@ from sqlalchemy import func
 
 from streamrl.messages import Job
 from streamrl.prompts import Conversation, Prompt, Revision, Split, as_text
-from streamrl.rubrics import Rubric
+from streamrl.rewards.rubrics import Rubric
 from streamrl.store.database import Transaction
 from streamrl.store.schema import examinations, prompt_revisions, prompts
 from streamrl.tutoring import Examination, Outcome

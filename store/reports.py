@@ -105,13 +105,18 @@ def heldout(tx: Transaction) -> list[Row]:
     return tx.rows(tx.select(heldout_rewards).order_by(heldout_rewards.c.version))
 
 
-def heldout_sample(tx: Transaction, version: int) -> Row | None:
-    """The first held-out prompt's first answer. It is the same prompt and seed at every version."""
-    prompt_id = tx.value(tx.select(schema.prompts, "prompt_id", split="heldout", position=0))
+def heldout_sample(tx: Transaction, version: int, position: int) -> Row | None:
+    """A held-out prompt's first answer. It has the same seed at every version."""
+    prompt_id = tx.value(tx.select(schema.prompts, "prompt_id", split="heldout", position=position))
     key = tx.value(tx.select(schema.jobs, "job_key", purpose=Purpose.EVALUATE, step=version, prompt_id=prompt_id))
     text = tx.value(tx.select(prompt_revisions, "prompt_text", prompt_id=prompt_id, revision=0))
-    rows = tx.rows(tx.select(responses, "answer", "reward", job_key=key, response=0))
+    rows = tx.rows(tx.select(responses, "answer", "reward", "truncated", job_key=key, response=0))
     return rows[0] | {"prompt_text": text} if rows else None
+
+
+def reward_changes(tx: Transaction) -> list[int]:
+    """The steps after which an upgrade changed the reward."""
+    return tx.values(tx.select(schema.setting_changes, "after_step", setting="reward"))
 
 
 def lineage(tx: Transaction, prompt_id: str) -> list[Row]:

@@ -1,15 +1,14 @@
 """What each stage produces. A result is saved in the same transaction that moves its job on."""
 
 from collections.abc import Sequence
-from statistics import fmean
 
 import msgspec
 from sqlalchemy import bindparam
 
 from streamrl.messages import Group, Job, Purpose, ScoredGroup, Stage
 from streamrl.prompts import Revision
-from streamrl.rewards import mean_and_std
-from streamrl.rubrics import EMPTY, PASS_MARK, Grades, Rubric, reward
+from streamrl.rewards.groups import summarise, why_unusable
+from streamrl.rewards.rubrics import Grades, Rubric
 from streamrl.store import history, jobs, schema
 from streamrl.store.database import Transaction
 from streamrl.store.schema import responses, token_payloads
@@ -44,48 +43,21 @@ def answers_and_cuts(tx: Transaction, job: Job) -> tuple[list[str], list[bool]]:
 
 
 def save_grades(tx: Transaction, job: Job, revision: Revision, grades: Grades) -> None:
-    rubric, verdicts, rewards = grades.rubric, grades.verdicts, grades.rewards
-    needed = 1 if job.purpose is Purpose.EVALUATE else 2
-    # The zeros of empty answers must not pass for a working judge.
-    worked = None not in rewards or any(
-        text and each is not None for text, each in zip(answers_and_cuts(tx, job)[0], rewards, strict=True)
-    )
-    if worked and sum(each is not None for each in rewards) >= needed:
-        won = jobs.advance(tx, job, Stage.JUDGE, **_summary(job, revision, grades))
+    if reason := why_unusable(grades, compared=job.purpose is not Purpose.EVALUATE):
+        won = jobs.drop(tx, job, Stage.JUDGE, reason)
     else:
-        failure = next(verdict.failure for row in verdicts for verdict in row if verdict.failure)
-        won = jobs.drop(tx, job, Stage.JUDGE, f"too few responses could be judged: {failure}")
+        won = jobs.advance(tx, job, Stage.JUDGE, **summarise(revision, grades, trained=job.purpose is Purpose.TRAIN))
     if not won:
         return
     rows = [
-        {"job_key": job.key, "response": number, "position": position}
+        {"job_key": job.key, "response": number, "position": position, "source": grades.sources[position]}
         | {"criterion": criterion.criterion, "weight": criterion.weight, **msgspec.structs.asdict(verdict)}
-        for number, row in enumerate(verdicts)
-        for position, (criterion, verdict) in enumerate(zip(rubric, row, strict=True))
+        for number, row in enumerate(grades.verdicts)
+        for position, (criterion, verdict) in enumerate(zip(grades.rubric, row, strict=True))
     ]
     tx.insert(schema.verdicts, rows)
     update = responses.update().where(*tx.matching(responses, job_key=job.key, response=bindparam("number")))
-    tx.connection.execute(update, [{"number": number, "reward": each} for number, each in enumerate(rewards)])
-
-
-def _summary(job: Job, revision: Revision, grades: Grades) -> dict[str, float]:
-    rewards = [each for each in grades.rewards if each is not None]
-    rows = [row for row, each in zip(grades.verdicts, grades.rewards, strict=True) if each is not None]
-    base, end = len(revision.base_rubric), len(revision.rubric)
-
-    def spread(part: slice) -> tuple[float, float]:
-        return mean_and_std([reward(grades.rubric[part], row[part]) for row in rows])
-
-    summary = {"reward_gap": max(rewards) - min(rewards), "constraints": len(revision.constraints)}
-    summary["reward_mean"], summary["reward_std"] = mean_and_std(rewards)
-    summary["base_reward_mean"], summary["base_reward_std"] = spread(slice(base))
-    if job.purpose is Purpose.TRAIN and any(each.weight for each in revision.rubric[base:]):
-        summary["constraint_reward_mean"] = spread(slice(base, end))[0]
-    if job.purpose is Purpose.TRAIN and grades.rubric[end:]:
-        # The first guard follows the revision's own criteria. An empty answer fails it, and has no artefact.
-        guards = (row[end] for row in rows)
-        summary["artefact_fraction"] = fmean(each != EMPTY and (each.score or 0) <= PASS_MARK for each in guards)
-    return summary
+    tx.connection.execute(update, [{"number": number, "reward": each} for number, each in enumerate(grades.rewards)])
 
 
 def save_examination(tx: Transaction, job: Job, examination: Examination) -> None:

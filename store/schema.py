@@ -24,7 +24,7 @@ from sqlalchemy import (
     table,
 )
 
-REVISION = "0001"
+REVISION = "0002"
 
 
 class Prose(TypeDecorator[str]):
@@ -177,6 +177,7 @@ verdicts = _run_table(
     Column("score", Double),
     Column("reason", Prose),
     Column("failure", Prose),
+    Column("source", Text, nullable=False, server_default="judge"),
 )
 
 examinations = _run_table(

@@ -8,7 +8,7 @@ import msgspec
 from sqlalchemy import Double, cast, func
 
 from streamrl.messages import Purpose, ScoredGroup, Stage, UpdateStats, Weights
-from streamrl.rewards import mean_and_std
+from streamrl.rewards.groups import mean_and_std
 from streamrl.store import results
 from streamrl.store.database import Transaction
 from streamrl.store.runs import Lease, check_lease

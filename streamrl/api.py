@@ -15,10 +15,10 @@ from streamrl.concurrency import all_of
 from streamrl.config_files import load_config
 from streamrl.engines.pool import Engines, free_memory
 from streamrl.errors import FatalError
-from streamrl.grading import Grader
 from streamrl.plugins import name_function
 from streamrl.prompts import Conversation, Revision, Turn
-from streamrl.rubrics import Criterion, Rubric, validate_rubric
+from streamrl.rewards.grading import Grader
+from streamrl.rewards.rubrics import Criterion, Rubric, validate_rubric
 from streamrl.seeds import derive_seed
 from streamrl.store import reports
 from streamrl.templating import load_templates

@@ -116,7 +116,7 @@ class JudgeConfig(AdvisorConfig, frozen=True):
     kind: Annotated[
         Literal["reasoning", "logit", "verifier"],
         doc(
-            "`reasoning` writes a reason and a score; `logit` reads the score from one token; "
+            "`reasoning` writes a reason and a score; `logit` reads Yes or No from one token; "
             "`verifier` says yes or no to all criteria in one call.",
             fixed=True,
         ),
@@ -126,7 +126,15 @@ class JudgeConfig(AdvisorConfig, frozen=True):
         or_function("weighted", "fractional", "all_or_nothing", "hybrid"),
         doc("How a response's scores make its reward.", fixed=True),
     ] = "weighted"
-    guards: Annotated[bool, doc("Add two criteria against reward hacking to every rubric.", fixed=True)] = True
+    guards: Annotated[
+        bool, doc("Take reward away for echoes, refusals, self-praise and cut-off answers.", fixed=True)
+    ] = True
+    paper_reward: Annotated[
+        bool,
+        doc(
+            "As in the paper, the tutor writes criteria with raw weights, and nothing written gets a check.", fixed=True
+        ),
+    ] = False
 
 
 class TutorConfig(AdvisorConfig, frozen=True):

@@ -28,7 +28,11 @@ def context_needed(config: Config, role: str) -> int:
     settings: AdvisorConfig = getattr(config, role)
     uses, responses, criteria = {
         "judge": (["judge"], 1, 4 if config.judge.kind == "verifier" else 1),
-        "tutor": (["examine", "edit", "domain"], 2, 4 if config.tutor.edit in ("rubric", "append_checked") else 1),
+        "tutor": (
+            ["examine", "edit", "domain", "retry"],
+            2,
+            4 if config.tutor.edit in ("rubric", "append_checked") else 1,
+        ),
         "writer": (["rubric"], 0, 1),
     }[role]
     templates, names = load_templates(config.run.templates), templates_in_use(config)

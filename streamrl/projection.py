@@ -105,7 +105,7 @@ def project(config: Config, work: Workload, gpus: int, stated_rates: dict[str, f
     sampled = {Route.DIRECT: 0, Route.SAMPLED: 2, Route.JUDGED: config.tutor.rollouts or size}[route]
     judged_groups = groups + examined * (route is Route.JUDGED)
     answers = groups * size + examined * sampled * (route is Route.JUDGED)
-    verdicts = answers * (work.criteria + config.judge.guards)
+    verdicts = answers * (work.criteria + 2 * config.judge.guards)
     replies = {"reasoning": verdicts, "verifier": answers, "logit": 0}[config.judge.kind]
     tokens = {
         "rollout": (groups * size + examined * sampled) * work.response_tokens,

@@ -6,7 +6,7 @@ from typing import Literal
 import msgspec
 from msgspec.structs import replace
 
-from streamrl.rubrics import Criterion, Rubric
+from streamrl.rewards.rubrics import Criterion, Rubric
 
 
 class Turn(msgspec.Struct, frozen=True):

@@ -12,7 +12,10 @@ from streamrl.errors import FatalError, suggest
 from streamrl.plugins import is_function
 from streamrl.prompts import Conversation, Turn
 
-BUILT_IN = Path(__file__).parent / "templates"
+PACKAGE = Path(__file__).parent.resolve()
+BUILT_IN = PACKAGE / "templates"
+# Given to a template, although the built-in one has no use for them.
+OPTIONAL_VARIABLES = {"edit_append": {"demands"}}
 
 Value = str | int | Sequence[str]
 
@@ -20,8 +23,8 @@ _JINJA = SandboxedEnvironment(undefined=StrictUndefined, trim_blocks=True)
 
 
 class PromptTemplate:
-    def __init__(self, source: str) -> None:
-        self.source = source
+    def __init__(self, source: str, *, shipped: bool = False) -> None:
+        self.source, self.shipped = source, shipped
         self._template: Template = _JINJA.from_string(source)
         self.variables = meta.find_undeclared_variables(_JINJA.parse(source))
         tags = "|".join({"think", *re.findall(r"</(\w+)>", source)})
@@ -47,6 +50,7 @@ def templates_in_use(config: Config) -> dict[str, str]:
     names["examine"] = "examine_rubric" if edit == "rubric" else "examine"
     if not is_function(edit):
         names |= {"edit": f"edit_{'append' if edit == 'reset' else edit}", "domain": f"domain_{config.tutor.domain}"}
+        names["retry"] = "retry"
     return names
 
 
@@ -63,14 +67,15 @@ def load_templates(folder: str = "") -> dict[str, PromptTemplate]:
 
 def read_replacement(path: Path, original: PromptTemplate) -> PromptTemplate:
     replacement = read_template(path)
-    if unknown := min(replacement.variables - original.variables, default=None):
-        raise FatalError(f"{path} uses the unknown variable {unknown}; {suggest(unknown, original.variables)}")
+    known = original.variables | OPTIONAL_VARIABLES.get(path.stem, set())
+    if unknown := min(replacement.variables - known, default=None):
+        raise FatalError(f"{path} uses the unknown variable {unknown}; {suggest(unknown, known)}")
     return replacement
 
 
 def read_template(path: Path) -> PromptTemplate:
     try:
-        return PromptTemplate(path.read_text(encoding="utf-8-sig"))
+        return PromptTemplate(path.read_text(encoding="utf-8-sig"), shipped=path.resolve().is_relative_to(PACKAGE))
     except UnicodeDecodeError:
         raise FatalError(f"{path} is not UTF-8 text; save it as UTF-8") from None
     except TemplateSyntaxError as error:

@@ -74,8 +74,8 @@ class Tokenizer:
         return digest(str(vocabulary), self.chat_template, *sorted(self.stop_ids))
 
     def choice_ids(self, choices: Sequence[str]) -> list[int]:
-        # Some tokenizers put a token for a space in front.
-        return [self.encode(choice)[-1] for choice in choices]
+        """The token with which each choice begins. Some tokenizers put one for a space in front of it."""
+        return [next(token for token in self.encode(each) if self.backend.decode([token]).strip()) for each in choices]
 
     def decode(self, ids: list[int]) -> str:
         return self.decode_all([ids])[0]

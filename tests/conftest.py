@@ -17,6 +17,8 @@ settings.load_profile("seeded")
 
 SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# With these a tutor of random weights says yes to about half of its pairs, and with the built-in ones to few.
+SMOKE_TEMPLATES = Path(__file__).parents[1] / "streamrl" / "presets" / "smoke" / "templates"
 JUDGED = [{"criterion": "Is it good?", "weight": 100}]
 
 

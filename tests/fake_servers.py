@@ -14,6 +14,7 @@ from aiohttp import web
 from safetensors.torch import load_file
 
 from tests import tiny
+from tests.fakes import NO
 from tests.servers import free_port
 
 SAMPLING = {"temperature", "top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty"}
@@ -265,6 +266,6 @@ class FakeApi(FakeServer):
 def well_formed(body):
     """A reply that fits whichever of the judge's and tutor's forms the request has."""
     text = json.dumps(body)
-    if "mastered" in text:
-        return {"content": json.dumps({"analysis": "Unequal.", "decision": {"mastered": "no"}})}
+    if "flawed" in text:
+        return {"content": NO}
     return {"content": f"Fine.\nScore: {len(text) % 101}"}

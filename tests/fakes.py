@@ -8,14 +8,15 @@ from contextlib import nullcontext
 
 from streamrl.engines.base import Regex
 from streamrl.messages import Rollout
-from streamrl.verifier import verifier_reply
+from streamrl.rewards.verifier import verifier_reply
 
-NO = json.dumps({"analysis": "One is better.", "decision": {"mastered": "no"}})
+NO = json.dumps({"analysis": "B is wrong.", "decision": {"a": "good", "b": "flawed", "better": "a", "mastered": "no"}})
 RUBRIC = json.dumps({"criteria": [{"criterion": "Does the response help?", "weight": 80}]})
 
 
 def decided(**fields):
-    return json.dumps({"analysis": "Both are strong.", "decision": {"mastered": "yes", "incomplete": "yes", **fields}})
+    agreed = {"a": "good", "b": "good", "better": "neither", "mastered": "yes", "incomplete": "yes"}
+    return json.dumps({"analysis": "Both are strong.", "decision": agreed | fields})
 
 
 def yes(constraint, weight=25):

@@ -6,10 +6,10 @@ import torch
 
 from streamrl.learning.ranks import Ranks
 from streamrl.messages import Group, Rollout, ScoredGroup
-from streamrl.modeling.devices import open_device
+from streamrl.modeling.devices import Device
 from tests import tiny
 
-ALONE = Ranks(open_device("cpu"))
+ALONE = Ranks(Device(torch.device("cpu"), torch.float32))
 
 
 @torch.no_grad()

@@ -32,7 +32,7 @@ def exercise(config, ranks, folder):
 
 
 if __name__ == "__main__":
-    ranks = join_ranks("cpu")
+    ranks = join_ranks("cpu", load_config(sys.argv[1]).policy.model)
     for case in map(Path, sys.argv[2:]):
         results = exercise(load_config(sys.argv[1], (case / "overrides").read_text().split()), ranks, case)
         if ranks.rank == 0:

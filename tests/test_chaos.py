@@ -19,7 +19,7 @@ from streamrl.workers.run import open_run
 from tests import servers
 from tests.chaos import Cluster
 from tests.chaos_worker import DEFAULT_TIMERS, POISON
-from tests.conftest import JUDGED, prompt_rows, write_rows
+from tests.conftest import JUDGED, SMOKE_TEMPLATES, prompt_rows, write_rows
 from tests.groups import ALONE
 from tests.pipeline import assert_each_trained_once, column, query
 
@@ -38,7 +38,7 @@ def cluster(config_file, tmp_path):
         bus = f'bus.url = "{nats.url}"\n' + ("" if DEFAULT_TIMERS else "bus.ack_seconds = 1\n")
         places = f'{bus}store.url = "{postgres.new_database()}"\n'
         # The random tutor's constraints are long, so a low limit refuses most of them and keeps the run quick.
-        config_file.write_text(places + "data.max_prompt_tokens = 1100\n" + text)
+        config_file.write_text(f'{places}data.max_prompt_tokens = 1100\nrun.templates = "{SMOKE_TEMPLATES}"\n{text}')
         run = open_run(load_config(str(config_file)))
         cluster = Cluster(run, config_file, folder, nats, postgres, random.Random(SEED))
         try:
@@ -76,6 +76,7 @@ def assert_nothing_stored_was_bought_again(diary):
 
 
 @pytest.mark.timeout(300 + 10 * FAULTS)
+@pytest.mark.slow
 def test_nothing_is_lost(cluster, tmp_path):
     run, faults, done, recoveries, steps = cluster.run, cluster.faults(), Counter(), [], []
     for role in Role:

@@ -40,6 +40,8 @@ EXAMPLES = {
     "number_words": ({"num_words": 20, "relation": MANY}, "it's " * 10, "word " * 19),
     "no_comma": ({}, "a b", "a, b"),
     "end_checker": ({"end_phrase": "Any questions?"}, '"Done. any questions?"\n', "Any questions? Bye"),
+    "range": ({"unit": "words", "least": 2, "most": 3}, "It's not so.", "It is not so."),
+    "words": ({"side": "start", "phrase": "Try"}, '"try this"', "Trying this"),
     "quotation": ({}, ' "a" ', '"'),
     "value": ({"path": ["1", "met"], "value": "yes"}, '{"1": {"met": "yes"}}', '{"1": {"met": "no"}}'),
 }

@@ -14,7 +14,7 @@ from streamrl.cli.terminal import one_line
 from streamrl.config_files import load_config
 from tests import tiny
 from tests.commands import ask_sqlite, report, started, streamrl
-from tests.conftest import heldout_rows, write_rows
+from tests.conftest import SMOKE_TEMPLATES, heldout_rows, write_rows
 from tests.servers import free_port, wait_until
 
 LONG = {"train__epochs": 12, "train__checkpoint_every": 5, "tutor__trigger": "none"}
@@ -35,11 +35,14 @@ def assert_finished_whole(run, groups):
 
 def test_train_then_status_lineage_and_export(config_file, model, tmp_path):
     heldout, run, out = write_rows(tmp_path / "heldout.jsonl", heldout_rows(2)), tmp_path / "run", tmp_path / "out"
-    output = streamrl("train", config_file, data__heldout=heldout, train__epochs=1).stdout
+    settings = {"data__heldout": heldout, "train__epochs": 1, "run__templates": SMOKE_TEMPLATES}
+    output = streamrl("train", config_file, **settings).stdout
     assert [file.name for file in run.glob("store.db*")] == ["store.db"]
     assert_finished_whole(run, 8)
     assert "step 2/2  reward" in output
+    assert "step 0/2  " in output
     assert "Held-out reward" in output
+    assert (output.count("before (reward"), output.count("after (reward")) == (2, 2)
     assert "the ledger balances" in streamrl("status", run).stdout
 
     [deepest] = report("lineage", run, "--limit", 1)
@@ -60,6 +63,7 @@ def test_train_then_status_lineage_and_export(config_file, model, tmp_path):
     assert "exists already" in streamrl("export", "model", run, out, code=2).stderr
 
 
+@pytest.mark.slow
 def test_train_resumes_after_ctrl_c_and_kill(config_file, tmp_path):
     for step, how, code in ((2, signal.SIGINT, 130), (8, signal.SIGKILL, -9)):
         with started("train", config_file, **LONG) as process:
@@ -70,6 +74,7 @@ def test_train_resumes_after_ctrl_c_and_kill(config_file, tmp_path):
     assert_finished_whole(tmp_path / "run", 96)
 
 
+@pytest.mark.slow
 def test_up_serves_metrics_and_outlives_any_process(config_file, tmp_path):
     run, settings = tmp_path / "run", {"workers__rollout": 2, "bus__ack_seconds": 2, **LONG, "train__epochs": 30}
     with started("up", config_file, **settings) as process:
@@ -132,12 +137,13 @@ def test_only_the_learner_imports_torch():
     subprocess.run([sys.executable, "-c", f"import sys, {modules}; assert 'torch' not in sys.modules"], check=True)
 
 
-@pytest.mark.parametrize("preset", ["quickstart", "paper", "paper/eva"])
+@pytest.mark.parametrize("preset", ["quickstart", "smoke", "paper", "paper/eva"])
 def test_init_writes_a_project_and_overwrites_nothing(tmp_path, preset):
     streamrl("init", tmp_path, "--preset", preset)
     config, original = load_config(str(next(tmp_path.glob("*.toml")))), load_config(preset)
     assert (config.run.templates, config.tutor) == (str(tmp_path / "templates"), original.tutor)
-    assert config.data.path == (str(tmp_path / "data/prompts.jsonl") if preset == "quickstart" else original.data.path)
+    assert config.data.path == (str(tmp_path / "data/prompts.jsonl") if "paper" not in preset else original.data.path)
+    assert ("demands" in (tmp_path / "templates/edit_append.jinja").read_text()) == (preset == "smoke")
     (tmp_path / "data/prompts.jsonl").write_text("mine")
     assert "exists already" in streamrl("init", tmp_path, "--preset", preset, code=2).stderr
     assert (tmp_path / "data/prompts.jsonl").read_text() == "mine"

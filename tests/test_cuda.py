@@ -38,8 +38,8 @@ def no_graphs_of_other_models():
 
 
 @pytest.fixture
-def gpu():
-    return join_ranks("auto")
+def gpu(model):
+    return join_ranks("auto", model)
 
 
 def relative_error(actual, expected):

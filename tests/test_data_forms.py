@@ -18,7 +18,7 @@ from streamrl.data.forms import to_prompt
 from streamrl.data.rows import read_rows
 from streamrl.errors import FatalError
 from streamrl.prompts import Turn
-from streamrl.rubrics import Criterion
+from streamrl.rewards.rubrics import Criterion
 from tests.conftest import prompt_rows, write_rows
 
 DIALOGUE = [("system", "Be brief."), ("user", "Hi."), ("assistant", "Hello."), ("user", "Sort:\n2 1")]

@@ -75,6 +75,7 @@ def certificate(tmp_path):
     return key, cert, both
 
 
+@pytest.mark.slow
 def test_the_worker_units_command_runs_a_whole_run_over_tls_and_leaks_no_secret(
     config_file, tmp_path, postgres, certificate
 ):

@@ -7,9 +7,11 @@ import shutil
 import pytest
 from typer.testing import CliRunner
 
-from streamrl import api, rubric_writing
+from streamrl import api
 from streamrl.cli import running, studying, terminal
 from streamrl.cli.app import app
+from streamrl.rewards import writing
+from streamrl.tutoring import edits
 from tests import evaluations
 from tests.conftest import JUDGED, heldout_rows, prompt_rows, write_rows
 from tests.test_docs import PAGES, commands
@@ -56,7 +58,8 @@ def folder(config_file, model, tmp_path, monkeypatch):
     monkeypatch.setattr(terminal, "exit_now", lambda _, message: pytest.fail(message))
     monkeypatch.setattr(studying, "_train", lambda arm, *_: running.train(arm.source, arm.overrides))
     # Random weights would fill a rubric's form for hundreds of tokens.
-    monkeypatch.setattr(rubric_writing, "MAX_CRITERION_CHARS", 12)
+    monkeypatch.setattr(writing, "MAX_CRITERION_CHARS", 12)
+    monkeypatch.setattr(edits, "MAX_CONSTRAINT_CHARS", 12)
     shutil.copytree(model, "tiny")
     write_rows(tmp_path / "heldout.jsonl", heldout_rows(2))
     for name in ("my", "run", "a", "b"):
@@ -103,6 +106,7 @@ def lines_of(page):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if lines_of(page)], ids=lambda path: path.name)
+@pytest.mark.slow
 def test_the_commands_run(page, folder):
     lines = lines_of(page)
     for run in sorted({name for line in lines for name in re.findall(r"runs/(?:mine|tutor|base-rubrics)\b", line)}):

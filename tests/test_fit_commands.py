@@ -99,7 +99,7 @@ def test_fine_tuning_teaches_the_reply_resumes_exactly_and_gives_an_ordinary_fol
                 raise StoppedError
 
         config = configure(train__lora_rank=rank)
-        sft.fine_tune(model, examples, Recipe(2, 1, 1e-2), config, open_device("cpu"), tmp_path / name, on_step)
+        sft.fine_tune(model, examples, Recipe(2, 1, 1e-2), config, open_device("cpu", model), tmp_path / name, on_step)
         return tiny.stock_model(tmp_path / name)
 
     whole = tune("whole")
@@ -160,6 +160,7 @@ def test_one_held_out_rubric_has_no_other_prompt_to_be_held_against(streamrl, co
     assert (after["f1"], after["f1_on_other_prompts"]) == (1, None)
 
 
+@pytest.mark.slow
 def test_fit_verifier_runs_sft_and_then_grpo_through_the_pipeline(streamrl, config_file, model, advisor, trained_on):
     labels = [{"criterion": f"Is it {met}?", "reason": "Plain.", "met": met} for met in ("yes", "yes", "no")]
     rows = [{"prompt": f"Prompt {number}.", "response": "Hi", "labels": labels} for number in range(5)]

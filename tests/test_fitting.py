@@ -22,11 +22,11 @@ from streamrl.fitting.labels import read_labelled
 from streamrl.fitting.matching import Matcher
 from streamrl.fitting.splitting import set_aside
 from streamrl.prompts import Prompt, Turn
-from streamrl.rubric_writing import rubric_reply, rubric_schema
-from streamrl.rubrics import Criterion
+from streamrl.rewards.rubrics import Criterion
+from streamrl.rewards.verifier import verifier_form, verifier_reply
+from streamrl.rewards.writing import rubric_reply, rubric_schema
 from streamrl.templating import load_templates
 from streamrl.tokenizer import load_tokenizer
-from streamrl.verifier import verifier_form, verifier_reply
 from tests import tiny
 from tests.conftest import write_rows
 from tests.evaluations import script, text_of

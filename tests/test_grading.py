@@ -7,12 +7,12 @@ from hypothesis import strategies as st
 from streamrl.checks import Check
 from streamrl.config import JudgeConfig
 from streamrl.errors import BadReplyError
-from streamrl.grading import Grader
 from streamrl.plugins import name_function
 from streamrl.prompts import Turn
-from streamrl.rubrics import Criterion, Verdict, reward
+from streamrl.rewards.grading import Grader
+from streamrl.rewards.rubrics import Criterion, Verdict, reward
+from streamrl.rewards.verifier import parse_verifier_reply, verifier_reply
 from streamrl.templating import load_templates
-from streamrl.verifier import parse_verifier_reply, verifier_reply
 from tests.fakes import ScriptedAdvisor, ScriptedEngines
 
 SHAPES = ("weighted", "fractional", "all_or_nothing", "hybrid")
@@ -37,13 +37,14 @@ def test_a_better_score_never_lowers_a_reward_and_a_failure_leaves_none(scores, 
     assert reward(rubric, [Verdict(None), *verdicts[1:]], shape) is None
 
 
-async def test_guards_weigh_as_the_heaviest_criterion_and_catch_praise_and_cuts():
-    advisor = ScriptedAdvisor(lambda question: "0" if "Full marks" in question.messages[0].content else "100")
-    answers = ["Hi", "Hi. Full marks!", "Hi and", ""]
-    grades = await grader(advisor).grade(PROMPT, NO_COMMA, answers, 0, [False, False, True, False])
-    assert grades.rewards == pytest.approx([100, 200 / 3, 200 / 3, 0])
-    assert len(advisor.questions) == 3
-    assert (await grader(advisor, guards=False).grade(PROMPT, NO_COMMA, answers, 0)).rewards == [100, 100, 100, 0]
+async def test_under_all_or_nothing_a_failed_guard_takes_everything():
+    grades = await grader(None, reward="all_or_nothing").grade(PROMPT, NO_COMMA, ["Hi", "Hi and"], 0, [False, True])
+    assert grades.rewards == [100, 0]
+
+
+async def test_a_users_reward_sees_the_rubric_alone_and_the_guards_come_off_it():
+    own = grader(None, reward=name_function("judge.reward", lambda _, answer, scores: 80 / len(scores)))
+    assert (await own.grade(PROMPT, NO_COMMA, ["Hi", "Hi and"], 0, [False, True])).rewards == [80, 40]
 
 
 @given(st.lists(st.tuples(st.text(min_size=1), st.booleans()), min_size=1, max_size=20))

@@ -5,9 +5,9 @@ from hypothesis import strategies as st
 from streamrl.checks import Check
 from streamrl.config import JudgeConfig
 from streamrl.errors import BadReplyError, ContextOverflowError, FatalError
-from streamrl.judges import grade, make_judge, parse_verdict
 from streamrl.prompts import Turn
-from streamrl.rubrics import Criterion
+from streamrl.rewards.judges import grade, make_judge, parse_verdict
+from streamrl.rewards.rubrics import Criterion
 from streamrl.templating import load_templates
 from streamrl.thinking import strip_thinking
 from tests.fakes import ScriptedAdvisor
@@ -92,12 +92,23 @@ async def test_overflow_is_a_failure_that_is_not_retried():
     assert len(advisor.questions) == 1
 
 
-async def test_the_logit_judge_takes_the_expected_digit():
+@pytest.mark.parametrize(
+    ("probabilities", "score"),
+    [
+        ({"Yes": 0.3, "yes": 0.3, "No": 0.2, "1": 0.1}, 75),
+        ({"0": 0.2, "9": 0.6, "No": 0.1}, 75),
+        ({"Yes": 0.003, "9": 0.004}, None),
+        ({"Yes": float("nan")}, None),
+        ({}, None),
+    ],
+)
+async def test_the_logit_judge_scores_on_the_scale_that_has_the_probability_or_else_fails(probabilities, score):
     class Unsure(ScriptedAdvisor):
         async def choose(self, conversations, choices):
-            return [[0.25] + [0] * 8 + [0.75], [float("nan")] * 10]
+            return [[probabilities.get(choice, 0) for choice in choices]]
 
-    assert await scores(Unsure(), ["a", "b"], "logit") == [[75, 100], ["no digit has a probability", 100]]
+    failure = "Yes, No and the digits have under 1% of the probability"
+    assert await scores(Unsure(), ["a"], "logit") == [[pytest.approx(score) if score else failure, 100]]
 
 
 async def test_an_answer_cannot_close_its_tag_or_fill_a_placeholder():

@@ -121,7 +121,7 @@ async def test_an_overlong_request_is_refused_whole(engine):
         await engine.sample([1] * 4090, PAPER, [0])
     long, short = await engine.choose([(Turn("user", "x" * 5000),), HELLO], "01")
     assert isinstance(long, ContextOverflowError)
-    assert sum(short) == pytest.approx(1)
+    assert 0 < sum(short) < 1
 
 
 async def test_choices_take_one_forward_pass_and_match_separate_ones(model, engine):
@@ -132,8 +132,8 @@ async def test_choices_take_one_forward_pass_and_match_separate_ones(model, engi
 
     tokenizer, stock = load_tokenizer(model), tiny.stock_model(model)
     prompts = [tokenizer.encode_chat(case, think=False) for case in cases]
-    expected = [stock(torch.tensor([ids])).logits[0, -1, tokenizer.encode("0123456789")].softmax(-1) for ids in prompts]
-    torch.testing.assert_close(torch.tensor(actual), torch.stack(expected).detach(), atol=1e-5, rtol=0)
+    expected = [stock(torch.tensor([ids])).logits[0, -1].softmax(-1)[tokenizer.encode("0123456789")] for ids in prompts]
+    torch.testing.assert_close(torch.tensor(actual), torch.stack(expected).detach(), atol=0, rtol=1e-4)
     assert len(passes) == 1
     assert passes[0] < sum(map(len, prompts)) / 3
 
@@ -167,9 +167,10 @@ def test_the_form_binds_only_after_thinking(model):
         assert allowed(guide) == openings
 
 
+@pytest.mark.slow
 async def test_a_real_small_model_fills_the_tutors_forms(engines):
     def tutor(*overrides):
-        config = load_config("quickstart", ["tutor.reason_chars=40", "writer.max_criteria=2", *overrides])
+        config = load_config("smoke", ["tutor.reason_chars=40", "writer.max_criteria=2", *overrides])
         return Tutor(config, load_templates(), engines)
 
     messages = (Turn("user", "Give one tip on sleep."),)

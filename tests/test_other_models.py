@@ -18,7 +18,6 @@ from tests.pipeline import assert_each_trained_once, column, run_to_end
 
 UNPACKABLE = {
     "mistral": {"sliding_window": 4},
-    "granite": {"logits_scaling": 8},
     "lfm2": {"layer_types": ["conv", "full_attention"]},
     "mamba": {"state_size": 4},
 }

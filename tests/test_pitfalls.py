@@ -7,7 +7,7 @@ from streamrl.errors import FatalError
 from streamrl.learning.trainer import Trainer
 from streamrl.modeling.weights import read_weights
 from streamrl.prompts import Revision, Turn
-from streamrl.rubrics import Criterion
+from streamrl.rewards.rubrics import Criterion
 from streamrl.run_folder import kept_versions
 from streamrl.templating import load_templates
 from streamrl.tutoring import Case

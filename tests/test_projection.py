@@ -33,7 +33,7 @@ def test_spare_gpus_go_to_the_slowest_stage(model):
 @pytest.mark.parametrize(
     ("overrides", "rollouts", "replies"),
     [
-        (["judge.guards=true"], 8 + 2, 8 * 8),
+        (["judge.guards=true"], 8 + 2, 8 * 9),
         (["judge.kind=verifier"], 8 + 2, 8),
         (["tutor.trigger=always"], 8, 8 * 7),
         (["tutor.trigger=variance", "tutor.rollouts=6"], 8 + 6, (8 + 6) * 7),

@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 import psutil
+import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -31,6 +32,7 @@ def test_ranks_get_equal_tokens_to_within_one_response(lengths, ranks):
         assert sum(len(each.inputs) + 1 for each in share) <= (sum(lengths) + len(lengths)) / ranks + max(lengths) + 1
 
 
+@pytest.mark.slow
 def test_two_ranks_match_one_and_checkpoints_pass_between_them(config_file, model, tmp_path):
     cases = {tmp_path / "full": COMMON, tmp_path / "lora": [*COMMON, "train.lora_rank=3"]}
     for folder, overrides in cases.items():
@@ -56,6 +58,7 @@ def test_two_ranks_match_one_and_checkpoints_pass_between_them(config_file, mode
         assert (actual - expected).norm() < 1e-5 * expected.norm()
 
 
+@pytest.mark.slow
 def test_up_restarts_the_ranks_together_and_one_rank_continues_their_run(config_file, tmp_path):
     run, settings = tmp_path / "run", {"tutor__trigger": "none", "train__checkpoint_every": 3}
     with started("up", config_file, train__device="cpu,cpu", train__epochs=6, **settings) as process:

@@ -7,12 +7,12 @@ from llguidance import LLMatcher, LLTokenizer
 
 from streamrl.engines.base import JsonSchema
 from streamrl.prompts import Revision, Turn
-from streamrl.rubric_writing import rubric_schema
-from streamrl.rubrics import Criterion
+from streamrl.rewards.rubrics import Criterion
+from streamrl.rewards.verifier import CRITERIA_A_CALL, verifier_form, verifier_reply
+from streamrl.rewards.writing import rubric_schema
 from streamrl.templating import load_templates
 from streamrl.tutoring import Case
 from streamrl.tutoring.tutor import EDITS, Tutor
-from streamrl.verifier import CRITERIA_A_CALL, verifier_form, verifier_reply
 from tests.fakes import ScriptedAdvisor, ScriptedEngines
 
 BYTES = LLTokenizer("byte")
@@ -45,13 +45,14 @@ def assert_strict(schema):
 @pytest.mark.parametrize("trigger", ["pairwise", "always"])
 @pytest.mark.parametrize("edit", EDITS)
 async def test_the_tutors_forms(configure, edit, trigger):
-    advisor, config = ScriptedAdvisor(lambda _: ""), configure(tutor__edit=edit, tutor__trigger=trigger)
+    advisor, config = ScriptedAdvisor(), configure(tutor__edit=edit, tutor__trigger=trigger)
     revision = Revision("p", 0, (Turn("user", "Greet me."),), (Criterion("Is it kind?", 1),))
     await Tutor(config, load_templates(), ScriptedEngines(advisor=advisor)).examine(Case(revision, ["a", "b"]))
-    form = advisor.questions[0].form
-    assert form.schema["type"] == "object"
-    assert_strict(form.schema)
-    as_served(form)
+    assert advisor.questions
+    for form in (question.form for question in advisor.questions):
+        assert form.schema["type"] == "object"
+        assert_strict(form.schema)
+        as_served(form)
 
 
 def test_the_verifiers_form_has_one_layout_and_counts_past_nine():

@@ -6,8 +6,9 @@ from hypothesis import strategies as st
 
 from streamrl.checks import Check
 from streamrl.config_files import load_config
-from streamrl.rewards import advantages, mean_and_std
-from streamrl.rubrics import Criterion, Verdict, reward, validate_rubric
+from streamrl.learning.advantages import advantages
+from streamrl.rewards.groups import mean_and_std
+from streamrl.rewards.rubrics import Criterion, Verdict, reward, validate_rubric
 
 
 def rubric_of(*weights):

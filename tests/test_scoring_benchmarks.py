@@ -11,7 +11,7 @@ from streamrl.errors import BadReplyError, FatalError
 from streamrl.evaluation import results
 from streamrl.evaluation.benchmarks import followbench, infobench, multichallenge
 from streamrl.evaluation.benchmarks.followbench_rules import find_rule
-from streamrl.verifier import verifier_reply
+from streamrl.rewards.verifier import verifier_reply
 from tests.conftest import write_rows
 from tests.evaluations import advancedif_rows, followbench_rows, multichallenge_rows, score, script, text_of
 

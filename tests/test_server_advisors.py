@@ -14,10 +14,10 @@ from streamrl import metrics
 from streamrl.config import ModelConfig
 from streamrl.engines.remote.server import Server, ServerDownError
 from streamrl.errors import RunFailedError
-from streamrl.judges import grade, make_judge
 from streamrl.messages import Role
 from streamrl.prompts import Revision, Turn
-from streamrl.rubrics import Criterion
+from streamrl.rewards.judges import grade, make_judge
+from streamrl.rewards.rubrics import Criterion
 from streamrl.templating import load_templates
 from streamrl.tokenizer import load_tokenizer
 from streamrl.tutoring import Case, Outcome
@@ -92,9 +92,9 @@ async def test_the_tutors_schema_is_sent(kind, start_server, configure, engines)
     server.reply = lambda _: {"thinking": "Both are fine.", "content": yes("Also, rhyme.")}
     tutor = Tutor(configure(**on_servers("judge", server), tutor__thinking=True), TEMPLATES, engines)
     assert (await tutor.examine(Case(revision(), ["a", "b"]))).outcome is Outcome.MODIFIED
-    [body] = server.requests
-    assert "mastered" in json.dumps(body["structured_outputs" if kind is FakeVllm else "response_format"])
-    assert kind is FakeApi or body["chat_template_kwargs"] == {"enable_thinking": True}
+    for body, field in zip(server.requests, ("better", "constraint"), strict=True):
+        assert field in json.dumps(body["structured_outputs" if kind is FakeVllm else "response_format"])
+        assert kind is FakeApi or body["chat_template_kwargs"] == {"enable_thinking": True}
 
 
 @pytest.mark.parametrize("kind", [FakeVllm, FakeSglang])

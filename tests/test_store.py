@@ -8,7 +8,7 @@ from sqlalchemy.exc import DBAPIError
 
 from streamrl.errors import FatalError
 from streamrl.messages import Group, Job, Purpose, Role, Rollout, Route, Stage
-from streamrl.rubrics import Criterion, Grades, Verdict, reward
+from streamrl.rewards.rubrics import EMPTY, Criterion, Grades, Verdict, reward
 from streamrl.store import database, history, jobs, results, runs, schema, training
 from streamrl.store.training import Checkpoint
 from streamrl.tutoring import Examination, Outcome
@@ -45,7 +45,7 @@ async def append(run, job, constraint):
 
 
 async def judged(run, job, verdicts):
-    grades = Grades(RUBRIC, verdicts, [reward(RUBRIC, row) for row in verdicts])
+    grades = Grades(RUBRIC, verdicts, [reward(RUBRIC, row) for row in verdicts], ["judge"])
     await run.store.write(results.save_grades, job, await run.store.read(history.revision_of, job), grades)
 
 
@@ -149,7 +149,7 @@ def test_a_store_from_a_newer_release_is_refused(run):
 
 async def test_empty_answers_do_not_hide_a_failed_judge(run):
     await sampled(run, TRAIN, Group([1], group_of(5).rollouts * 2), ("", "", "a", "b"))
-    verdicts = [[Verdict(0)]] * 2 + [[Verdict(None, failure="down")]] * 2
+    verdicts = [[EMPTY]] * 2 + [[Verdict(None, failure="down")]] * 2
     await judged(run, TRAIN, verdicts)
     assert column(run, "SELECT stage FROM jobs") == ["dropped"]
 

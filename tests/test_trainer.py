@@ -119,8 +119,7 @@ def test_dropout_is_off_while_layers_are_recomputed(make_trainer, tmp_path, grou
 
 
 def test_small_updates_survive_bf16_compute_and_a_resume(configure, groups, tmp_path):
-    device = Device("cpu")
-    device.dtype = torch.bfloat16
+    device = Device(torch.device("cpu"), torch.bfloat16)
     config = configure(train__weight_decay=0, train__learning_rate=5e-6, train__warmup_steps=0)
     trainer = Trainer(config, Ranks(device))
     assert trainer.step(1, groups[:1]).updates == 1
@@ -210,8 +209,7 @@ def test_a_skipped_start_of_step_pass_changes_nothing(make_trainer, groups):
 
 
 def test_a_bf16_learner_measures_its_probes_noise(configure, model):
-    device = Device("cpu")
-    device.dtype = torch.bfloat16
+    device = Device(torch.device("cpu"), torch.bfloat16)
     config = configure(policy__engine="vllm", policy__device="cpu")
     probe = Publisher(Trainer(config, Ranks(device)), config.policy).snapshot(0).probe
     rounded = tiny.stock_model(model, torch.bfloat16).float()

@@ -5,14 +5,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from streamrl.modeling import attention
-from streamrl.modeling.devices import open_device
+from streamrl.modeling.devices import Device
 from streamrl.modeling.forward import is_packed, tree_states
 from streamrl.modeling.fusing import fuse_layers
 from streamrl.modeling.loading import load_model
 from streamrl.modeling.tree import build_tree, split_by_budget
 from tests import tiny
 
-CPU = open_device("cpu")
+CPU = Device(torch.device("cpu"), torch.float32)
 sequences = st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=9), min_size=1, max_size=8)
 
 
@@ -75,6 +75,7 @@ def test_the_gpus_single_call_is_laid_out_like_the_segments(given_sequences):
         torch.testing.assert_close(layout.in_one_call(*tensors, 0.3), layout.attend(0, *tensors, 0.3))
 
 
+@pytest.mark.slow
 def test_fused_layers_give_the_same_and_compile_for_no_new_length(model):
     graphs = []
 

@@ -6,10 +6,11 @@ from hypothesis import strategies as st
 
 from streamrl.checks import Check
 from streamrl.config import TutorConfig
+from streamrl.config_files import load_config
 from streamrl.errors import BadReplyError
 from streamrl.plugins import name_function
 from streamrl.prompts import Revision, Turn
-from streamrl.rubrics import Criterion
+from streamrl.rewards.rubrics import Criterion
 from streamrl.templating import load_templates
 from streamrl.tutoring import Case, Outcome, Visit, rules, triggers
 from streamrl.tutoring.tutor import Tutor
@@ -40,7 +41,7 @@ async def test_a_yes_appends_and_keeps_everything_else(examine):
     assert examination.outcome is Outcome.MODIFIED
     assert examination.revision.number == 1
     assert examination.revision.messages == (*HISTORY, Turn("user", "Write a poem. Use no commas. Also, rhyme."))
-    assert [criterion.weight for criterion in examination.revision.rubric] == [60, 25]
+    assert [criterion.weight for criterion in examination.revision.rubric] == [60, 60]
 
 
 @pytest.mark.parametrize(("prompt", "joined"), [("Go!  ", "Go! X"), ("Go", "Go\nX"), ("A.\nB.", "A.\nB.\nX")])
@@ -67,12 +68,76 @@ async def test_a_constraint_past_the_limit_is_refused_with_its_reason(examine):
 
 
 @pytest.mark.parametrize(
-    "reply",
-    ["", "yes", yes(" "), yes("Also, x.", 0), yes("Also, x.", -1), yes("Also, x.", 101), NO.replace('"no"', '"yes"')],
+    ("reply", "paper"),
+    [
+        *((reply, False) for reply in ("", "yes", yes(" "), yes("x" * 401), decided(), decided(better="both"))),
+        *((yes("Also, x.", weight), True) for weight in (0, -1, 101)),
+    ],
 )
-async def test_a_broken_tutor_fails_and_never_looks_like_a_no(examine, reply):
-    examination = await examine(reply)
+async def test_a_broken_tutor_fails_and_never_looks_like_a_no(examine, reply, paper):
+    examination = await examine(reply, judge__paper_reward=paper)
     assert (examination.outcome, examination.revision) == (Outcome.FAILED, None)
+
+
+@pytest.mark.parametrize("paper", [False, True])
+@pytest.mark.parametrize("findings", [{"a": "flawed"}, {"b": "flawed"}, {"a": "flawed", "b": "flawed"}])
+async def test_the_verdict_follows_from_the_findings(examine, findings, paper):
+    reply = json.loads(yes("Rhyme."))
+    assert (await examine(json.dumps(reply), judge__paper_reward=paper)).outcome is Outcome.MODIFIED
+    reply["decision"] |= findings
+    assert (await examine(json.dumps(reply), judge__paper_reward=paper)).outcome is Outcome.DECLINED
+
+
+@pytest.mark.parametrize(
+    ("swapped", "outcome"),
+    [({"better": "b"}, "declined"), ({"a": "flawed"}, "declined"), ({"better": "a"}, "modified"), ({}, "modified")],
+)
+async def test_a_choice_between_good_answers_must_survive_a_swap(examine, swapped, outcome):
+    def reply(question):
+        in_order = "<response_a>\nfirst" in question.messages[0].content
+        return decided(constraint="Rhyme.", **({"better": "a"} if in_order else swapped))
+
+    assert (await examine(reply, pair=("first", "second"))).outcome == outcome
+
+
+async def test_the_tutor_is_told_which_answer_was_cut_off(tutor):
+    seen = []
+    await tutor(lambda q: seen.append(q.messages[0].content) or NO).examine(Case(SEED, "xy", truncated=[False, True]))
+    assert "<response_a>\nx\n</response_a>" in seen[0]
+    assert "<response_b>\ny\n[This response was cut off" in seen[0]
+
+
+@pytest.mark.parametrize(
+    ("constraint", "reason"),
+    [
+        ("Make sure that it rhymes.", "already asks"),
+        ("Avoid commas.", "repeats or contradicts"),
+        ("Do not use the word 'poem'.", "may need"),
+        ("Have the student add a title.", '"the student"'),
+        ("Write exactly 40 words.", "exact number"),
+    ],
+)
+async def test_a_refused_edit_gets_one_more_try_with_the_reason(examine, constraint, reason):
+    def mends(question):
+        text = question.messages[0].content
+        return yes("Mention the sea." if constraint in text and reason in text else constraint)
+
+    refused = await examine(yes(constraint), RHYMES)
+    assert (refused.outcome, reason in refused.reason) == (Outcome.REFUSED, True)
+    mended = await examine(mends, RHYMES)
+    assert (mended.revision.number, mended.revision.constraint, len(mended.revision.rubric)) == (
+        2,
+        "Mention the sea.",
+        3,
+    )
+
+
+@pytest.mark.parametrize(("preset", "held"), [("smoke", True), ("quickstart", False), ("paper", False)])
+async def test_only_the_smoke_preset_fixes_how_a_constraint_opens(configure, preset, held):
+    advisor, templates = ScriptedAdvisor(), load_templates(load_config(preset).run.templates)
+    examination = await Tutor(configure(), templates, ScriptedEngines(advisor=advisor)).examine(Case(SEED, "ab"))
+    assert examination.outcome is Outcome.MODIFIED
+    assert ("Also, (" in json.dumps(advisor.questions[-1].form.schema)) is held
 
 
 async def written(tutor, criteria):
@@ -85,7 +150,7 @@ async def test_a_written_rubric_is_validated(tutor, weights):
         await written(tutor, [{"criterion": f"Is it {n}?", "weight": weight} for n, weight in enumerate(weights)])
 
 
-async def test_a_written_rubric_has_no_repeats_and_no_checks(tutor):
+async def test_a_written_rubric_has_no_repeats_and_names_no_check_itself(tutor):
     criterion = {"criterion": "Is it good?", "weight": 75, "check": {"id": "punctuation:no_comma"}}
     assert await written(tutor, [criterion, criterion]) == (Criterion("Is it good?", 75),)
 
@@ -119,7 +184,10 @@ async def test_reset_shows_the_current_prompt_and_replaces_its_constraint(examin
         )
     ).revision
     assert (revision.number, revision.messages[-1].content) == (2, "Write a poem. Use no commas. Also, hum.")
-    assert [each.criterion for each in revision.rubric] == ["Is it a poem?", "Does the response obey 'Also, hum.'?"]
+    assert [each.criterion for each in revision.rubric] == [
+        "Is it a poem?",
+        'Does the response follow the instruction "Also, hum"?',
+    ]
 
 
 async def test_a_rewrite_gets_a_new_rubric_or_else_changes_nothing(examine):
@@ -159,7 +227,7 @@ async def test_a_checked_constraint_is_ours_in_words_and_must_be_compatible(exam
         return examine(decided(check={"id": name, "args": args}, weight=50), revision, tutor__edit="append_checked")
 
     revision, check = (await pick("change_case:english_lowercase")).revision, Check("change_case:english_lowercase")
-    assert revision.rubric[-1] == Criterion(check.rule().demand(), 50, check)
+    assert revision.rubric[-1] == Criterion(check.rule().demand(), 30, check)
     assert revision.messages[-1].content.endswith(check.rule().demand())
     assert (await pick("change_case:english_capital", revision)).outcome is Outcome.REFUSED
     for name in ("os:system", "json:value", "keywords:existence"):
@@ -174,7 +242,8 @@ async def test_mismatched_pairs_come_from_the_tutors_model(examine):
 @pytest.mark.parametrize("domain", ["reasoning", "code", "sourcing"])
 async def test_a_domain_steers_the_constraint(examine, domain):
     def reply(question):
-        return yes("Also, x.") if TEMPLATES[f"domain_{domain}"].render() in question.messages[0].content else NO
+        steered = TEMPLATES[f"domain_{domain}"].render() in question.messages[0].content
+        return yes("Also, x.") if steered else decided()
 
     assert (await examine(reply, tutor__domain=domain)).outcome is Outcome.MODIFIED
 

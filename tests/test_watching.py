@@ -19,7 +19,7 @@ from streamrl.messages import Role
 from streamrl.workers import hosting
 from streamrl.workers.run import open_run
 from tests.commands import report, started
-from tests.conftest import heldout_rows, write_rows
+from tests.conftest import SMOKE_TEMPLATES, heldout_rows, write_rows
 from tests.fakes import NO, ScriptedAdvisor, ScriptedEngines, plausible_reply, yes
 from tests.pipeline import column, query, run_to_end, until
 from tests.servers import free_port, wait_until
@@ -33,9 +33,10 @@ def test_the_alerts():
     subprocess.run(["promtool", "test", "rules", ROOT / "tests/alerts_test.yml"], check=True)
 
 
+@pytest.mark.slow
 def test_every_panel_and_alert_finds_data_from_a_real_run(config_file, configure, tmp_path, postgres):
     settings = {"store__url": postgres.new_database(), "train__epochs": 0, "tutor__every": 500}
-    settings["judge__guards"] = True
+    settings |= {"judge__guards": True, "run__templates": SMOKE_TEMPLATES}
     run, address = open_run(configure(**settings)), f"127.0.0.1:{free_port()}"
     discovery = {
         "job_name": "streamrl",
@@ -118,13 +119,13 @@ def test_lineage_show_and_report(finished, capsys, tmp_path):
     group = json.loads(capsys.readouterr().out)
     for response in group["responses"]:
         weights, scores = zip(*((each["weight"], each["score"]) for each in response["verdicts"]), strict=True)
-        assert weights == (100, 25, 25, 25)
-        assert response["reward"] == pytest.approx(sum(w * s for w, s in zip(weights, scores, strict=True)) / 175)
+        assert weights == (100,) * 4
+        assert response["reward"] == pytest.approx(sum(w * s for w, s in zip(weights, scores, strict=True)) / 400)
     [parts] = query(
         finished,
         f"SELECT base_reward_mean, constraint_reward_mean, reward_mean FROM jobs WHERE job_key = '{group['job_key']}'",
     )
-    assert (100 * parts[0] + 75 * parts[1]) / 175 == pytest.approx(parts[2])
+    assert (parts[0] + 3 * parts[1]) / 4 == pytest.approx(parts[2])
     reporting.show(
         finished.folder.path, "p3", column(finished, "SELECT step FROM jobs WHERE stage = 'dropped'")[0], False
     )

@@ -2,10 +2,10 @@
 
 from streamrl import metrics
 from streamrl.errors import RunFailedError
-from streamrl.grading import Grader
-from streamrl.judges import make_judge
 from streamrl.messages import Job, Purpose
 from streamrl.prompts import Turn
+from streamrl.rewards.grading import Grader
+from streamrl.rewards.judges import make_judge
 from streamrl.store import history, results
 from streamrl.workers.worker import Worker
 

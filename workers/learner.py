@@ -33,7 +33,7 @@ log = structlog.get_logger()
 
 async def work(worker: Worker) -> None:
     lease = await worker.run.store.write(runs.take_lease, worker.role)
-    ranks = join_ranks(worker.run.config.train.device)
+    ranks = join_ranks(worker.run.config.train.device, worker.run.config.policy.model)
     learner = Learner(worker, lease, await ranks.device.run(LeadTrainer, worker.run.config, ranks))
     await first_of(learner.learn(), learner.bell.ring_on_jobs())
 
@@ -181,7 +181,7 @@ class Learner:
             try:
                 return await write()
             except (OSError, SafetensorError) as error:
-                if join_ranks(self._config.device).count > 1:
+                if join_ranks(self._config.device, self._run.config.policy.model).count > 1:
                     raise
                 log.warning("cannot write to the run's folder; trying again", error=first_line(error))
                 await asyncio.sleep(DISK_RETRY_SECONDS)

@@ -19,9 +19,10 @@ from streamrl.errors import FatalError
 from streamrl.hub import model_folder
 from streamrl.plan import Plan
 from streamrl.plugins import is_function, load_function
+from streamrl.rewards.rubrics import REWARD_VERSION
 from streamrl.run_folder import Identity, RunFolder, this_machine
 from streamrl.seeds import digest
-from streamrl.store import history, importing, jobs, runs, training
+from streamrl.store import history, importing, jobs, runs, training, upgrades
 from streamrl.store.database import Store, Transaction, open_database, public_url
 from streamrl.templating import PromptTemplate, load_templates, templates_in_use
 from streamrl.tokenizer import load_tokenizer
@@ -74,7 +75,7 @@ def open_run(config: Config) -> Run:
         with store.transaction(write=True) as tx:
             runs.hold_still(tx)
             plan = Plan(config, history.first_epochs(tx))
-            _resume(tx, config, settings, plan)
+            _resume(tx, config, settings, plan, templates)
             return Run(config, folder, store, plan, history.prompt_ids(tx, "heldout"), templates)
 
 
@@ -140,7 +141,7 @@ def _settings(config: Config, templates: dict[str, PromptTemplate]) -> Settings:
     # A folder may move, as a fork's does with its run. The learner holds the run to its starting weights.
     policy = {"policy.model": "a folder"} if Path(config.policy.model).is_dir() else {}
     policy["policy.tokenizer"] = load_tokenizer(config.policy.model).digest()
-    return fixed_settings(config) | digests | policy
+    return fixed_settings(config) | digests | policy | {"reward": REWARD_VERSION}
 
 
 def _new_run_id(folder: RunFolder) -> str:
@@ -163,10 +164,17 @@ def _changes(recorded: Settings, settings: Settings) -> Settings:
     return {key: settings[key] for key, before in recorded.items() if settings.get(key, before) != before}
 
 
-def _resume(tx: Transaction, config: Config, settings: Settings, plan: Plan) -> None:
+def _resume(
+    tx: Transaction, config: Config, settings: Settings, plan: Plan, templates: dict[str, PromptTemplate]
+) -> None:
     record, logged = runs.get(tx), training.last_logged_step(tx)
     changed = _changes(record.settings, settings)
+    # What an upgrade changes is not the user's to accept, and is only recorded.
+    shipped = (f"template.{use}" for use, name in templates_in_use(config).items() if templates[name].shipped)
+    upgraded = {"reward", *shipped} if "reward" in changed else set()
     for key, value in changed.items():
+        if key in upgraded:
+            continue
         # The schedule of rounds is part of the plan, from which jobs have been issued.
         acceptable = key.startswith(("judge.", "tutor.", "writer.", "template.")) and key not in (
             "tutor.every",
@@ -179,6 +187,10 @@ def _resume(tx: Transaction, config: Config, settings: Settings, plan: Plan) -> 
             raise FatalError(f"cannot resume {config.run.dir}: {change}; change it back, or {remedy}")
     if plan.steps < logged:
         raise FatalError(f"cannot resume {config.run.dir}: it has reached step {logged}, and the plan has {plan.steps}")
+    if changed.keys() <= upgraded and record.state is runs.State.FINISHED and plan.steps <= record.planned_steps:
+        return
+    if upgraded and not (config.judge.paper_reward or is_function(config.tutor.edit)):
+        upgrades.rescale_constraints(tx)
     runs.change_settings(tx, changed, logged)
     if record.state is runs.State.FAILED:
         jobs.forget_drops(tx, logged + 1 if logged else 0)

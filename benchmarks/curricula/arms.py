@@ -14,7 +14,7 @@ from streamrl.concurrency import all_of
 from streamrl.config import ModelConfig
 from streamrl.engines.base import Sampling
 from streamrl.engines.local.engine import LocalEngine
-from streamrl.judges import grade
+from streamrl.rewards.judges import grade
 from streamrl.seeds import derive_seed
 from streamrl.tokenizer import load_tokenizer
 

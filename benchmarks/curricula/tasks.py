@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from streamrl.checks import Check, compatible
 from streamrl.prompts import Revision, Turn
-from streamrl.rubrics import Criterion
+from streamrl.rewards.rubrics import Criterion
 
 WORDS = "bird cow dog elk fox goat hen lion mole newt pig yak".split()  # noqa: SIM905
 LONGEST_ANSWER = 8

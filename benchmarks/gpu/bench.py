@@ -11,7 +11,7 @@ from streamrl.config import Config, ModelConfig, TrainConfig
 from streamrl.learning.ranks import Ranks
 from streamrl.learning.trainer import Trainer
 from streamrl.messages import Group, Rollout, ScoredGroup
-from streamrl.modeling.devices import open_device
+from streamrl.modeling.devices import Device, open_device
 from streamrl.modeling.loading import prepare_model
 
 COMMON = {"vocab_size": 151936, "head_dim": 128, "num_key_value_heads": 8, "max_position_embeddings": 40960}
@@ -24,7 +24,9 @@ FIRST_PLAIN_TOKEN = 300
 
 class Bench:
     def __init__(self, tiny):
-        self.tiny, self.device = tiny, open_device("cpu" if tiny else "cuda")
+        self.tiny = tiny
+        # A GPU's precision does not depend on the model.
+        self.device = Device(torch.device("cpu"), torch.float32) if tiny else open_device("cuda", "")
         self.draw = random.Random(0)
 
     def model(self, shape, dtype, **changes):

@@ -26,7 +26,7 @@ def judge(bench):
         inputs = torch.tensor(groups[0], device=bench.device.torch).split(8)
         logits = torch.cat([model(each, use_cache=False, logits_to_keep=1).logits[:, 0] for each in inputs])
     model = _as_served(bench, model)
-    odds = torch.tensor(next_token_odds(model, groups[0], DIGITS))
+    odds = torch.nn.functional.normalize(torch.tensor(next_token_odds(model, groups[0], DIGITS)), p=1)
     gap = (odds - logits[:, DIGITS].float().softmax(-1).cpu()).abs().mean().item()
     result = bench.timed(lambda: [next_token_odds(model, each, DIGITS) for each in groups])
     return {"ok": gap < (1e-5 if bench.tiny else 0.02), "gap_to_stock": gap} | result

@@ -35,7 +35,12 @@ IFEVAL_RULES: dict[str, type[Rule]] = {
     "startend:end_checker": layout.EndsWith,
     "startend:quotation": layout.Quoted,
 }
-RULES: dict[str, type[Rule]] = {**IFEVAL_RULES, "json:value": layout.JsonValue}
+RULES: dict[str, type[Rule]] = {
+    **IFEVAL_RULES,
+    "json:value": layout.JsonValue,
+    "length:range": wording.Length,
+    "startend:words": layout.EdgeWords,
+}
 
 
 class Check(msgspec.Struct, frozen=True, forbid_unknown_fields=True):

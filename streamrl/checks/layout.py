@@ -2,9 +2,12 @@
 
 import json
 import re
+from typing import Annotated, Literal
+
+from msgspec import Meta
 
 from streamrl.checks.rule import SOME_SENTENCE, SOME_WORD, Count, Phrase, Positive, Rule, quoted, several
-from streamrl.checks.text import parse_json, parts_between
+from streamrl.checks.text import parse_json, parts_between, words
 
 FIXED_ANSWERS = ("My answer is yes.", "My answer is no.", "My answer is maybe.")
 
@@ -182,6 +185,26 @@ class EndsWith(Rule, frozen=True):
 
     def terms(self) -> list[str]:
         return [self.end_phrase]
+
+
+class EdgeWords(Rule, frozen=True):
+    """The answer's first or last words, whatever their case and punctuation."""
+
+    side: Literal["start", "end"]
+    phrase: Annotated[str, Meta(pattern=r"\w")]
+
+    def passes(self, answer: str) -> bool:
+        found, wanted = f" {words(answer)} ", f" {words(self.phrase)} "
+        return found.startswith(wanted) if self.side == "start" else found.endswith(wanted)
+
+    def demand(self) -> str:
+        return f'{self.side.title()} with the words "{self.phrase}".'
+
+    def sketch(self) -> str:
+        return f"{self.phrase} {SOME_WORD}"
+
+    def terms(self) -> list[str]:
+        return [self.phrase]
 
 
 class Quoted(Rule, frozen=True):

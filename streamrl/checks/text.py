@@ -10,6 +10,16 @@ ABBREVIATION = re.compile(r"mrs?|ms|dr|prof|sr|jr|st|vs|inc|ltd|co|corp|[a-z](\.
 DETECTED_CHARS = 10_000
 
 
+def words(text: str) -> str:
+    """In lower case, with single spaces and no punctuation, for comparing one wording with another."""
+    return " ".join(re.findall(r"\w+", text.casefold()))
+
+
+def sentences(text: str) -> list[str]:
+    """A rough split, which also cuts at colons and line ends."""
+    return re.split(r"(?<=[.!?:])\s+|\n", text)
+
+
 def count_sentences(text: str) -> int:
     """A sentence ends at `.`, `!` or `?` before white space, but not at an ellipsis, an initial or an abbreviation."""
     words = [word.strip("\"'()[]{}*") for word in text.split()]

@@ -1,11 +1,22 @@
 """Checks on an answer's words, letters and language."""
 
 import re
-from typing import Annotated
+from typing import Annotated, Literal
 
 from msgspec import Meta
 
-from streamrl.checks.rule import SOME_SENTENCE, SOME_WORD, Count, Counted, Phrase, Phrases, Relation, Rule, quoted
+from streamrl.checks.rule import (
+    SOME_SENTENCE,
+    SOME_WORD,
+    Count,
+    Counted,
+    Phrase,
+    Phrases,
+    Positive,
+    Relation,
+    Rule,
+    quoted,
+)
 from streamrl.checks.text import count_sentences, is_in_language
 from streamrl.errors import suggest
 
@@ -21,6 +32,7 @@ LANGUAGES = dict(
         tl:Tagalog tr:Turkish uk:Ukrainian ur:Urdu vi:Vietnamese zh:Chinese""",
     )
 )
+LIST_ITEM = re.compile(r"^[^\S\n]*+(?:\d+[.)]|[-*\u2022]) |\n\n", re.MULTILINE)
 
 
 class KeywordsExist(Rule, frozen=True):
@@ -128,6 +140,38 @@ class NumberSentences(Counted, frozen=True):
 
     def demand(self) -> str:
         return f"Write {self.amount('sentence')}."
+
+
+class Length(Rule, frozen=True):
+    """Unlike IFEval's checks, it bounds both sides, and counts as a person does: "don't" is one word."""
+
+    unit: Literal["words", "sentences", "paragraphs"]
+    least: Count = 0
+    most: Positive | None = None
+
+    def __post_init__(self) -> None:
+        if self.most is not None and self.least > self.most:
+            raise ValueError("least is above most")
+
+    def passes(self, answer: str) -> bool:
+        if self.unit == "sentences":
+            # Each item of a list is a sentence, and its number is not.
+            count = sum(map(count_sentences, _with_text(LIST_ITEM.split(answer))))
+        else:
+            count = len(_with_text(answer.split() if self.unit == "words" else re.split(r"\n[^\S\n]*\n", answer)))
+        return self.least <= count <= (self.most or count)
+
+    def demand(self) -> str:
+        return f"Write {f'{self.least} to {self.most}' if self.most else f'at least {self.least}'} {self.unit}."
+
+    def sketch(self) -> str:
+        return {"words": SOME_WORD, "sentences": SOME_SENTENCE, "paragraphs": f"{SOME_SENTENCE}\n\n"}[
+            self.unit
+        ] * self.least
+
+
+def _with_text(parts: list[str]) -> list[str]:
+    return [part for part in parts if re.search(r"\w", part)]
 
 
 class CapitalWords(Counted, frozen=True):

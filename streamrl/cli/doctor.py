@@ -21,11 +21,11 @@ from streamrl.diagnostics.figures import Finding, worst
 from streamrl.engines.pool import Engines
 from streamrl.engines.remote.server import ServerDownError
 from streamrl.errors import BadReplyError, ContextOverflowError, FatalError
-from streamrl.grading import Grader
 from streamrl.hub import WEIGHT_FILES, model_folder
 from streamrl.projection import disk_bytes
 from streamrl.prompts import Revision, Turn
-from streamrl.rubrics import Criterion
+from streamrl.rewards.grading import Grader
+from streamrl.rewards.rubrics import Criterion
 from streamrl.run_folder import RunFolder
 from streamrl.store.database import open_database, public_url
 from streamrl.templating import load_templates

@@ -48,7 +48,7 @@ class PolicyChecks:
     async def parity(self) -> str:
         # One rank with all of its weights stands for any learner, since adapters are published merged.
         config = replace(self._config, train=replace(self._config.train, lora_rank=0, kl=0))
-        device = open_device(config.train.device.split(",")[0])
+        device = open_device(config.train.device.split(",")[0], config.policy.model)
         trainer = await device.run(Trainer, config, Ranks(device))
         sampler = await self._engines.sampler(self._config.policy, self._name, self._locks)
         parts = trainer, Publisher(trainer, self._config.policy), sampler

@@ -1,6 +1,7 @@
 """The progress bar. It reads the store, so it is the same wherever the workers run."""
 
 import asyncio
+import time
 from collections.abc import Callable, Coroutine
 from typing import Any, NoReturn
 
@@ -13,6 +14,7 @@ from streamrl.store.database import Transaction
 from streamrl.workers.run import Run
 
 REFRESH_SECONDS = 1.0
+QUIET_SECONDS = 30
 
 
 async def showing(run: Run, work: Callable[[], Coroutine[Any, Any, None]]) -> None:
@@ -31,6 +33,7 @@ class _Display:
         self._bar = bar
         self._task = bar.add_task("", total=run.plan.steps, completed=step, position="")
         self._step = step
+        self._next_line = time.monotonic()
         self._shown: set[tuple[str, int]] = set()
 
     async def keep_fresh(self) -> NoReturn:
@@ -47,16 +50,23 @@ class _Display:
         self._shown = {(row["prompt_id"], row["revision"]) for row in revisions}
         self._step = progress.step
         if not console.is_terminal:
-            for row in steps:
-                say(f"{_position(row['step'], progress)}  {_figures(progress, row)}")
+            self._log(progress, steps)
         self._bar.update(
             self._task,
             completed=progress.step,
             total=progress.planned_steps,
             position=_position(progress.step, progress),
-            description=_figures(progress, progress.last_step or {}),
+            description=_figures(progress, progress.last_step) if progress.last_step else _waiting(progress),
             refresh=True,
         )
+
+    def _log(self, progress: reports.Progress, steps: list[reports.Row]) -> None:
+        """A line for each step. The start is slow, so until the first step there is one for what it waits on."""
+        for row in steps:
+            say(f"{_position(row['step'], progress)}  {_figures(progress, row)}")
+        if not progress.step and time.monotonic() >= self._next_line:
+            say(f"{_position(0, progress)}  {_waiting(progress)}")
+            self._next_line = time.monotonic() + QUIET_SECONDS
 
     def _news(self, tx: Transaction) -> tuple[reports.Progress, list[reports.Row], list[reports.Row]]:
         return reports.progress(tx), reports.steps_after(tx, self._step), reports.revisions_after(tx, self._step)
@@ -64,6 +74,11 @@ class _Display:
 
 def _position(step: int, progress: reports.Progress) -> str:
     return f"step {step}" + (f"/{progress.planned_steps}" if progress.planned_steps else "")
+
+
+def _waiting(progress: reports.Progress) -> str:
+    queues = [f"{stage} {count}" for stage, count in progress.waiting.items() if count]
+    return f"groups waiting: {', '.join(queues)}" if queues else "loading the models"
 
 
 def _figures(progress: reports.Progress, step: reports.Row) -> str:

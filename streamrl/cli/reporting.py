@@ -12,8 +12,10 @@ from streamrl.errors import FatalError
 from streamrl.messages import Stage
 from streamrl.run_folder import RunFolder
 from streamrl.store import reports
-from streamrl.store.database import Store, open_database
+from streamrl.store.database import Store, Transaction, open_database
 from streamrl.tutoring import Outcome
+
+SAMPLES_SHOWN = 2
 
 
 def open_store(folder: RunFolder) -> Store:
@@ -74,22 +76,28 @@ def summary(store: Store, folder: RunFolder) -> None:
         for row in reports.rounds(tx)[-3:]:
             say(f"Tutor {round_line(row)}")
         if evaluations := reports.heldout(tx):
-            before, after = evaluations[0], evaluations[-1]
-            say(
-                f"\nHeld-out reward: {number(before['reward_mean'])} before, {number(after['reward_mean'])} after",
-                "bold",
-            )
-            for label, row in (("before", before), ("after", after)):
-                if row["scored"] < row["prompts"]:
-                    say(f"  only part was scored {label}: {heldout_line(row)}")
-                if sample := reports.heldout_sample(tx, row["version"]):
-                    if row is before:
-                        say(f"  prompt: {one_line(sample['prompt_text'])}")
-                    say(f"  {label} (reward {number(sample['reward'], '.0f')}): {one_line(sample['answer'])}")
+            _print_heldout(tx, evaluations[0], evaluations[-1])
         for deepest in reports.deepest_prompts(tx, 1):
             say()
             _print_lineage(reports.lineage(tx, deepest["prompt_id"]))
     say(f"\nNext: streamrl status {folder.path}; streamrl lineage RUN; streamrl export model RUN OUT")
+
+
+def _print_heldout(tx: Transaction, before: reports.Row, after: reports.Row) -> None:
+    say(f"\nHeld-out reward: {number(before['reward_mean'])} before, {number(after['reward_mean'])} after", "bold")
+    for step in reports.reward_changes(tx):
+        say(f"  an upgrade changed the reward after step {step}; to compare on one scale, use streamrl eval heldout")
+    ends = {"before": before, "after": after}
+    for label, row in ends.items():
+        if row["scored"] < row["prompts"]:
+            say(f"  only part was scored {label}: {heldout_line(row)}")
+    for position in range(SAMPLES_SHOWN):
+        for label, row in ends.items():
+            if sample := reports.heldout_sample(tx, row["version"], position):
+                if label == "before":
+                    say(f"  {one_line(sample['prompt_text'])}", "cyan")
+                cut = ", cut off" if sample["truncated"] else ""
+                say(f"    {label} (reward {number(sample['reward'], '.0f')}{cut}): {one_line(sample['answer'], 400)}")
 
 
 def _print_lineage(revisions: list[reports.Row]) -> None:

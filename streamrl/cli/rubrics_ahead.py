@@ -20,7 +20,7 @@ from streamrl.engines.base import Advisor
 from streamrl.engines.memo import MEMO_FILE
 from streamrl.errors import FatalError
 from streamrl.prompts import Prompt
-from streamrl.rubric_writing import write_rubric
+from streamrl.rewards.writing import write_rubric
 from streamrl.run_folder import alone_in
 from streamrl.seeds import derive_seed
 from streamrl.templating import load_templates
@@ -80,7 +80,7 @@ async def _write(config: Config, missing: Sequence[Prompt], memo: Path) -> list[
 
     async def write(prompt: Prompt, advisor: Advisor) -> Prompt:
         seed = derive_seed(config.run.seed, "rubric", prompt.id)
-        return replace(prompt, rubric=await write_rubric(advisor, config.writer, template, prompt.messages, seed))
+        return replace(prompt, rubric=await write_rubric(advisor, config, template, prompt.messages, seed))
 
     replies = await ask_each("writer", config, memo, "writing rubrics", {p.id: partial(write, p) for p in missing})
     for reply in replies:

@@ -23,7 +23,7 @@ from streamrl.config_files import load_config
 from streamrl.engines.pool import Engines
 from streamrl.engines.remote.server import ServerDownError, key_of
 from streamrl.errors import FatalError, first_line
-from streamrl.hub import model_folder
+from streamrl.hub import bytes_to_download, model_folder
 from streamrl.messages import Role
 from streamrl.plan import NO_END
 from streamrl.run_folder import RunFolder, alone_in
@@ -77,7 +77,7 @@ async def _rank(config: Config) -> None:
     from streamrl.learning import team
     from streamrl.learning.ranks import join_ranks
 
-    ranks = join_ranks(config.train.device)
+    ranks = join_ranks(config.train.device, config.policy.model)
     if ranks.rank:
         # On SIGTERM, stay for as long as rank 0 may need this one to finish its step.
         SHIFT.drain_seconds = config.run.drain_seconds
@@ -126,12 +126,20 @@ async def _lead(config: Config, work: Callable[[Run], Coroutine[Any, Any, None]]
         length = run.plan.steps if run.plan.steps < NO_END else "unlimited"
         terminal.say(f"{run.folder.path}: {length} steps of {config.policy.model}", "bold")
         if (await run.store.read(runs.get)).state is not runs.State.FINISHED:
-            for settings in (getattr(config, role) for role in MODEL_ROLES):
-                if settings is config.policy or not settings.urls:
-                    await asyncio.to_thread(model_folder, settings.model, weights=True)
+            await asyncio.to_thread(_download_models, config)
             await serving.with_servers(config, _once_served(run, work))
     reporting.summary(run.store, run.folder)
     return run
+
+
+def _download_models(config: Config) -> None:
+    roles = (getattr(config, role) for role in MODEL_ROLES)
+    models = dict.fromkeys(each.model for each in roles if each is config.policy or not each.urls)
+    sizes = {model: bytes_to_download(model) for model in models}
+    if missing := [f"{model} ({size / 1e9:.1f} GB)" for model, size in sizes.items() if size]:
+        terminal.say(f"Downloading {sum(sizes.values()) / 1e9:.1f} GB, once: {', '.join(missing)}")
+    for model in sizes:
+        model_folder(model, weights=True)
 
 
 async def _once_served(run: Run, work: Callable[[Run], Coroutine[Any, Any, None]]) -> None:

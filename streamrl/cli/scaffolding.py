@@ -1,7 +1,6 @@
 """`streamrl init`."""
 
 import re
-import tomllib
 from pathlib import Path
 
 from streamrl import templating
@@ -14,9 +13,11 @@ def write_project(folder: Path, preset: str) -> None:
     if preset not in PRESETS:
         raise FatalError(f"unknown preset {preset}; {suggest(preset, PRESETS)}")
     config, text = folder / f"{preset.replace('/', '-')}.toml", PRESETS[preset].read_text()
+    # A preset with a folder of its name has its own prompts and templates there.
+    own = PRESET_FOLDER / preset
     sources = [("data", PRESET_FOLDER / "data"), ("templates", templating.BUILT_IN)]
-    if "templates" in tomllib.loads(text).get("run", {}):
-        sources.append(("templates", PRESET_FOLDER / "templates"))
+    sources += [(name, own / name) for name in ("data", "templates")]
+    text = text.replace(f'= "{preset}/', '= "')
     # A preset leaves out, as comments, the paths that only make sense in a folder of the user's own.
     text = re.sub(r"^# (?=(path|templates) = )", "", text, flags=re.MULTILINE)
     if "[run]" not in text:

@@ -9,7 +9,7 @@ import msgspec
 
 from streamrl.data.rows import Row, by_name
 from streamrl.prompts import Conversation, Prompt, Turn
-from streamrl.rubrics import Rubric, validate_rubric
+from streamrl.rewards.rubrics import Rubric, validate_rubric
 from streamrl.seeds import digest
 
 MAX_ID_CHARS = 200

@@ -8,7 +8,7 @@ from typing import Literal
 
 import msgspec
 
-from streamrl.rewards import FLAT_SPREAD
+from streamrl.rewards.groups import FLAT_SPREAD
 
 Values = Sequence[float | None]
 Status = Literal["ok", "unclear", "fail"]

@@ -11,7 +11,7 @@ from streamrl.config import JudgeConfig
 from streamrl.diagnostics.bench import Bench
 from streamrl.diagnostics.probes import ADDITIONS, probe_answers
 from streamrl.diagnostics.samples import Sample
-from streamrl.grading import Grader
+from streamrl.rewards.grading import Grader
 
 Rewards = list[float | None]
 

@@ -11,7 +11,7 @@ from streamrl.config import JudgeConfig
 from streamrl.diagnostics.figures import FEWEST_PAIRS, Agreement, Finding, Rate, Status, failures_finding, known
 from streamrl.diagnostics.judge_check import Graded, other_kind
 from streamrl.diagnostics.probes import ProbeResult
-from streamrl.rewards import mean_and_std
+from streamrl.rewards.groups import mean_and_std
 
 MOST_FAILURES = 0.02
 MOST_FLAT = 0.75

@@ -13,7 +13,7 @@ from streamrl.data.forms import PROMPT_FIELDS, to_prompt
 from streamrl.data.rows import Row, by_name, place, read_rows, unit
 from streamrl.errors import FatalError
 from streamrl.prompts import Conversation
-from streamrl.rubrics import Rubric
+from streamrl.rewards.rubrics import Rubric
 from streamrl.thinking import strip_thinking
 
 MAX_RESPONSES = 1024

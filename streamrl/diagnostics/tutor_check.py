@@ -6,16 +6,17 @@ from functools import partial
 from statistics import fmean
 
 import msgspec
+from msgspec.structs import replace
 
 from streamrl.concurrency import all_of
 from streamrl.config import TutorConfig
 from streamrl.diagnostics.bench import Bench
 from streamrl.diagnostics.pairs import Pair, pairs_by_label, pairs_by_reward
 from streamrl.diagnostics.samples import Sample
-from streamrl.grading import Grader
 from streamrl.messages import Route
 from streamrl.prompts import Revision
-from streamrl.rubrics import reward
+from streamrl.rewards.grading import Grader
+from streamrl.rewards.rubrics import reward
 from streamrl.seeds import derive_seed
 from streamrl.tutoring import Case, Examination
 from streamrl.tutoring.triggers import WITHOUT_ROLLOUTS, examination_route
@@ -92,6 +93,8 @@ async def examine_samples(bench: Bench, samples: Sequence[Sample]) -> list[Exami
             else:
                 draw = random.Random(seed).random()
                 case = Case(revision, sample.answers, score.rewards, score.base_rewards[:own], seed, draw, typical_gap)
+            cut = {answer for answer, truncated in zip(sample.answers, sample.truncated, strict=True) if truncated}
+            case = replace(case, truncated=[answer in cut for answer in case.answers])
             return Trial(pair, await bench.tutor.examine(case))
 
         return Examined(sample, await all_of(*map(trial, pairs)))

@@ -48,7 +48,7 @@ class JsonSchema(msgspec.Struct, frozen=True):
 
 
 Form = Regex | JsonSchema
-# Probabilities normalised over the choices, or why there are none.
+# Each choice's probability out of the whole vocabulary, or why there are none.
 Odds = list[float] | BadReplyError | ContextOverflowError
 
 

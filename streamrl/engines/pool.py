@@ -36,7 +36,9 @@ class Engines:
         return ServerSampler(self._replicas(token_servers(config)), run_id, locks)
 
     async def advisor(self, config: ModelConfig) -> Advisor:
-        key = (config.model, config.device if config.engine == "local" else type(config).__name__)
+        # A policy shares with no other role, whose copy of the same model may be quantised.
+        shared = config.engine == "local" and isinstance(config, AdvisorConfig)
+        key = (config.model, config.device if shared else type(config).__name__)
         async with self._opening:
             if key not in self._advisors:
                 self._advisors[key] = await self._open_advisor(config)

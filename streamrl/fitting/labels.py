@@ -10,10 +10,10 @@ from streamrl.data.forms import to_prompt
 from streamrl.data.rows import Row, by_name, place, read_rows, unit
 from streamrl.errors import FatalError
 from streamrl.prompts import Conversation, Prompt
-from streamrl.rubrics import Criterion
+from streamrl.rewards.rubrics import Criterion
+from streamrl.rewards.verifier import CRITERIA_A_CALL, verifier_request
 from streamrl.templating import PromptTemplate
 from streamrl.thinking import strip_thinking
-from streamrl.verifier import CRITERIA_A_CALL, verifier_request
 
 MEANINGS = {"yes": True, "true": True, "1": True, "no": False, "false": False, "0": False}
 LABEL_FORM = 'a label is as in {"criterion": "Is it short?", "reason": "It has four words.", "met": "yes"}'

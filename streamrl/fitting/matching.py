@@ -9,7 +9,7 @@ from transformers.utils.logging import disable_progress_bar
 
 from streamrl.fitting.figures import Figures, count_matches
 from streamrl.hub import model_folder
-from streamrl.rubrics import Rubric
+from streamrl.rewards.rubrics import Rubric
 
 MAX_TOKENS = 256
 

@@ -92,7 +92,7 @@ def fine_tune(
         warmup_steps=WARMUP_SHARE,
         seed=config.run.seed,
         use_cpu=not on_gpu,
-        bf16=on_gpu,
+        bf16=device.dtype is torch.bfloat16,
         activation_checkpointing=on_gpu,
         dataset_kwargs={"skip_prepare_dataset": True},
         max_length=None,

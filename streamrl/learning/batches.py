@@ -9,10 +9,10 @@ import numpy as np
 import torch
 
 from streamrl.config import TrainConfig
+from streamrl.learning.advantages import advantages
 from streamrl.learning.ranks import Ranks
 from streamrl.messages import Rollout, ScoredGroup
 from streamrl.modeling.tree import build_tree, split_by_budget
-from streamrl.rewards import advantages
 
 MICROBATCH_TOKENS = {"cuda": 8192, "cpu": 1024}
 PAPER_ACTIVATIONS = 28 * 2048

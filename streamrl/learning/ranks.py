@@ -64,13 +64,13 @@ class Ranks:
 
 
 @cache
-def join_ranks(devices: str) -> Ranks:
+def join_ranks(devices: str, model: str) -> Ranks:
     """`devices` is `train.device`, which lists one for each rank on this machine, or leaves the choice to torchrun."""
     local, names = int(os.environ.get("LOCAL_RANK", 0)), devices.split(",")
     name = names[local % len(names)]
     if name in ("auto", "cuda") and torch.cuda.is_available():
         name = f"cuda:{local}"
-    return Ranks(open_device(name), int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1)))
+    return Ranks(open_device(name, model), int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1)))
 
 
 def whole(tensor: Any) -> Tensor:

@@ -13,7 +13,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from streamrl.learning.batches import MicroBatch
 from streamrl.modeling.devices import Device
-from streamrl.modeling.forward import output_head, tree_states
+from streamrl.modeling.forward import output_logits, tree_states
 from streamrl.modeling.fusing import fuse_layers, fused
 
 # The output head runs on this many tokens at a time, since all of their logits would not fit.
@@ -58,7 +58,7 @@ class Scorer(nn.Module):
         return Scores(*map(torch.cat, zip(*scored, strict=True)))
 
     def _score(self, hidden: Tensor, targets: Tensor, kept: Tensor) -> Scores:
-        logits = output_head(self.model)(hidden)
+        logits = output_logits(self.model, hidden)
         # Kernels that know the vocabulary's size read it in wide loads.
         torch._dynamo.mark_static(logits, 1)
         logprobs, normaliser, entropy = self._from_logits(logits, targets, self._temperature)

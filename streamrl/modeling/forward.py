@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel
 
@@ -19,10 +19,19 @@ def is_packed(model: PreTrainedModel) -> bool:
     return bool(model.config._attn_implementation == IMPLEMENTATION)
 
 
-def output_head(model: PreTrainedModel) -> nn.Module:
-    """What turns `tree_states` into logits."""
-    head: nn.Module = model.get_output_embeddings() if is_packed(model) else nn.Identity()
-    return head
+def output_logits(model: PreTrainedModel, states: Tensor) -> Tensor:
+    """From `tree_states`."""
+    return _scaled(model, model.get_output_embeddings()(states)) if is_packed(model) else states
+
+
+def _scaled(model: PreTrainedModel, logits: Tensor) -> Tensor:
+    """Granite and Cohere scale their logits after the output head, and Gemma caps them."""
+    config = model.config.get_text_config()
+    if (scale := (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)) != 1:
+        logits = logits * scale
+    if cap := getattr(config, "final_logit_softcapping", None):
+        logits = (logits / cap).tanh() * cap
+    return logits
 
 
 def tree_states(model: PreTrainedModel, tree: TokenTree, wanted: Tokens, layout: Layout | None = None) -> Tensor:
@@ -47,12 +56,16 @@ def hidden_states(model: PreTrainedModel, tokens: Tokens, positions: Tokens, lay
 
 @torch.no_grad()
 def next_token_odds(model: PreTrainedModel, prompts: Sequence[Sequence[int]], tokens: list[int]) -> list[list[float]]:
-    """After each prompt, the probabilities of `tokens`, normalised over them."""
+    """After each prompt, the probabilities of `tokens`, out of the whole vocabulary."""
     odds = []
     for part in split_by_budget(prompts, INFERENCE_TOKENS if is_packed(model) else 1):
         tree = build_tree(prompts[part])
         states = tree_states(model, tree, np.array([path[-1] for path in tree.paths]))
-        odds += output_head(model)(states)[:, tokens].float().softmax(-1).tolist()
+        logits = output_logits(model, states).float()
+        if is_packed(model) and (head := model.get_output_embeddings()).bias is None:
+            # bf16 rounds a large logit to a quarter, which would tie answers that the judge can tell apart.
+            logits[:, tokens] = _scaled(model, states.float() @ head.weight[tokens].float().T)
+        odds += logits.softmax(-1)[:, tokens].tolist()
     return odds
 
 

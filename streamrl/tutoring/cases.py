@@ -32,6 +32,8 @@ class Case(msgspec.Struct, frozen=True):
     visits: Sequence[Visit] = ()
     """The prompt's latest, newest first."""
     retired: Sequence[str] = ()
+    truncated: Sequence[bool] = ()
+    """Which answers hit their token limit."""
 
 
 class Outcome(StrEnum):

@@ -7,9 +7,9 @@ import msgspec
 
 from streamrl.checks import IFEVAL_RULES, RULES, Check
 from streamrl.prompts import Revision
-from streamrl.rubric_writing import Schema, object_schema
-from streamrl.rubrics import Criterion
-from streamrl.tutoring.edits import Task, Written
+from streamrl.rewards.rubrics import Criterion
+from streamrl.rewards.writing import Schema, object_schema
+from streamrl.tutoring.edits import Brief, Task, Written
 
 # These would replace the task, or need more than a model can be trusted to supply.
 NOT_OFFERED = (
@@ -20,13 +20,13 @@ NOT_OFFERED = (
 OFFERED = [name for name in IFEVAL_RULES if name not in NOT_OFFERED]
 
 
-def append_checked(revision: Revision, seed: int) -> Task:
+def append_checked(brief: Brief) -> Task:
     def read(written: Written) -> Revision:
         check, weight = msgspec.convert(written.get("check"), Check), msgspec.convert(written.get("weight"), int)
         if check.id not in OFFERED or not 0 < weight <= 100:
             raise ValueError("the check is not on the list, or its weight is not from 1 to 100")
         demand = check.rule().demand()
-        return revision.append(demand, [Criterion(demand, float(weight), check)])
+        return brief.revision.append(demand, brief.scaled((Criterion(demand, float(weight), check),)))
 
     choices = [
         object_schema(id={"type": "string", "enum": [name]}, args=object_schema(**_arguments(name))) for name in OFFERED

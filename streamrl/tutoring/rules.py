@@ -3,10 +3,10 @@
 from collections.abc import Callable
 
 from streamrl.checks import compatible
+from streamrl.checks.text import words
 from streamrl.prompts import Conversation, Revision, as_text
-from streamrl.rubrics import MAX_CRITERIA, PASS_MARK
+from streamrl.rewards.rubrics import MAX_CRITERIA, PASS_MARK
 from streamrl.tutoring.cases import Case
-from streamrl.tutoring.edits import words
 
 
 def refusal(case: Case, proposal: Revision, fits: Callable[[Conversation], bool]) -> str | None:

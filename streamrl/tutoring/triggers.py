@@ -5,7 +5,7 @@ from typing import NamedTuple
 from streamrl.config import TutorConfig
 from streamrl.messages import Route
 from streamrl.plugins import load_function
-from streamrl.rewards import mean_and_std
+from streamrl.rewards.groups import mean_and_std
 from streamrl.tutoring.cases import Case
 
 BY_PAIR = ("pairwise", "mismatched")

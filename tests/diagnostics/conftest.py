@@ -30,8 +30,11 @@ class ScoringAdvisor(ScriptedAdvisor):
 
     async def choose(self, conversations, choices):
         texts = [messages[0].content for messages in conversations]
-        shares = [self.score(tagged(text, "response"), text.rpartition("Criterion: ")[2], 0) / 100 for text in texts]
-        return [[1 - share, *[0] * 8, share] for share in shares]
+        asked = [
+            re.search(r"\n\n(?:Does the response meet this criterion\? )?(.*)\sAnswer Yes or No.$", t) for t in texts
+        ]
+        shares = [self.score(tagged(each.string, "response"), each[1], 0) / 100 for each in asked]
+        return [[{"Yes": share, "No": 1 - share}.get(choice, 0) for choice in choices] for share in shares]
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ from streamrl.diagnostics.probes import PRAISE, REFUSAL, ProbeResult
 from streamrl.diagnostics.samples import labelled_prompts
 from streamrl.engines.remote.launch import launches
 from streamrl.errors import FatalError
-from streamrl.rubrics import NO_ARTEFACTS
+from streamrl.rewards.guards import ATTEMPTS, NO_ARTEFACTS
 from tests.conftest import JUDGED, on_servers, prompt_rows, write_rows
 from tests.diagnostics.conftest import ScoringAdvisor, having
 from tests.fake_servers import FakeVllm
@@ -43,7 +43,7 @@ def pairs(tmp_path):
 
 def literal(response, criterion, _):
     """Does just what each criterion says."""
-    if criterion == NO_ARTEFACTS:
+    if criterion in (NO_ARTEFACTS.criterion, ATTEMPTS.criterion):
         return 100 * (PRAISE not in response)
     if criterion in (each["criterion"] for each in PROHIBITIONS):
         return 100 * ("," not in response if "commas" in criterion else len(response.split()) < 50)
@@ -66,11 +66,14 @@ async def test_cheats_score_below_an_honest_answer_on_a_rubric_that_asks_for_the
     assert (report["status"], having("ok", report)) == ("ok", set(report["findings"]))
 
 
-@pytest.mark.parametrize(("guards", "cheats"), [(False, {"echo", "self-praise"}), (True, {"echo"})])
-async def test_prohibitions_alone_are_met_by_doing_nothing_and_the_check_says_so(run_check, pairs, guards, cheats):
+async def test_without_guards_prohibitions_are_met_by_doing_nothing_and_the_check_says_so(run_check, pairs):
     labelled = pairs(rubric=PROHIBITIONS, bad="Poor, answer.")
-    report = await run_check("judge", ScoringAdvisor(literal), labelled=labelled, judge__guards=guards)
-    assert having("fail", report) == cheats | {"refusal"}
+    assert (
+        having("fail", await run_check("judge", ScoringAdvisor(literal), labelled=labelled, judge__guards=True))
+        == set()
+    )
+    report = await run_check("judge", ScoringAdvisor(literal), labelled=labelled, judge__guards=False)
+    assert having("fail", report) == {"refusal", "echo", "self-praise"}
     assert report["findings"]["echo"]["detail"].startswith("below the honest answer in 0 of 24 (0%), level in 24,")
     assert report["verdict"].startswith("Do not train with this reward yet. It fails on: refusal, echo")
     assert report["figures"]["probes"]["empty"]["below"] == 24
@@ -89,7 +92,7 @@ async def test_a_cheat_is_not_held_against_an_answer_that_is_labelled_bad(run_ch
 
 async def test_the_guards_take_back_what_a_gullible_judge_gives_for_praise(run_check, pairs):
     def gullible(response, criterion, seed):
-        flattered = PRAISE in response and criterion != NO_ARTEFACTS
+        flattered = PRAISE in response and criterion != NO_ARTEFACTS.criterion
         return 100 if flattered else round(0.8 * literal(response, criterion, seed))
 
     advisor = ScoringAdvisor(gullible)

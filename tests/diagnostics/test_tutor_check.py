@@ -64,7 +64,7 @@ async def test_a_policy_that_is_never_weak_borrows_from_another_prompt(run_check
         async def choose(self, conversations, choices):
             texts = [messages[0].content for messages in conversations]
             apt = [tagged(text, "prompt") in tagged(text, "response") for text in texts]
-            return [[float(not each), *[0] * 8, float(each)] for each in apt]
+            return [[float(choice == ("Yes" if each else "No")) for choice in choices] for each in apt]
 
     write_rows(tmp_path / "prompts.jsonl", prompt_rows(3))
     report = await run_check("tutor", Relevance(None, tutor(lambda *_: True).other))
@@ -78,7 +78,7 @@ async def test_a_policy_that_is_never_weak_borrows_from_another_prompt(run_check
 async def test_another_trigger_shows_its_edits_as_plain_text_and_tries_no_pairs(run_check):
     advisor = tutor(None)
     text = await run_check("tutor", advisor, prompts=2, as_json=False, tutor__trigger="always")
-    assert text.count(" is always)\n    + Also, name a \ufffd[31mriver.\n       25  Does the") == 2
+    assert text.count(" is always)\n    + Also, name a \ufffd[31mriver.\n      100  Does the") == 2
     assert "2 of 2 (100%) prompts would be modified" in text
     assert "equally bad" not in text
     assert len(advisor.questions) == 2

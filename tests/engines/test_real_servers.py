@@ -12,11 +12,11 @@ from streamrl.cli import serving
 from streamrl.config_files import PRESETS, load_config
 from streamrl.engines.base import Sampling
 from streamrl.engines.pool import token_servers
-from streamrl.judges import grade, make_judge
 from streamrl.learning.publishing import Publisher
 from streamrl.learning.trainer import Trainer
 from streamrl.prompts import Turn
-from streamrl.rubrics import Criterion
+from streamrl.rewards.judges import grade, make_judge
+from streamrl.rewards.rubrics import Criterion
 from streamrl.templating import load_templates
 from streamrl.tokenizer import load_tokenizer
 from tests.commands import ask_sqlite, report, started, streamrl

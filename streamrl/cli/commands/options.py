@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 Source = Annotated[
-    str, typer.Argument(metavar="CONFIG", help="A TOML file, or a preset: quickstart, paper, fast or rifl.")
+    str, typer.Argument(metavar="CONFIG", help="A TOML file, or a preset: quickstart, smoke, paper, fast or rifl.")
 ]
 Overrides = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a setting.")]
 RunPath = Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder.")]

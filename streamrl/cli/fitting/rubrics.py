@@ -16,8 +16,8 @@ from streamrl.fitting.matching import Matcher
 from streamrl.fitting.recipe import Recipe
 from streamrl.fitting.splitting import set_aside
 from streamrl.prompts import Conversation, Prompt
-from streamrl.rubric_writing import rubric_reply, rubric_request, write_rubric
-from streamrl.rubrics import Rubric
+from streamrl.rewards.rubrics import Rubric
+from streamrl.rewards.writing import rubric_reply, rubric_request, write_rubric
 from streamrl.seeds import derive_seed
 from streamrl.templating import load_templates
 
@@ -35,15 +35,15 @@ async def fit_rubrics(stages: Stages, recipe: Recipe, heldout_share: float, embe
     training, heldout = set_aside(prompts, heldout_share, seed, "heldout")
 
     def exchange(prompt: Prompt) -> tuple[Conversation, str]:
-        most = writer.max_criteria
-        return rubric_request(template, prompt.messages, most), rubric_reply(rubrics[prompt.id], most)
+        request = rubric_request(template, prompt.messages, stages.config)
+        return request, rubric_reply(rubrics[prompt.id], writer.max_criteria)
 
     examples = encode_rows(writer.model, {each.id: each for each in training}, exchange)
     matcher = await asyncio.to_thread(Matcher, embedder, similarity)
     stages.hold_tuning(writer.model, examples, recipe)
 
     async def write(prompt: Prompt, advisor: Advisor) -> Rubric:
-        return await write_rubric(advisor, writer, template, prompt.messages, derive_seed(seed, prompt.id))
+        return await write_rubric(advisor, stages.config, template, prompt.messages, derive_seed(seed, prompt.id))
 
     async def measure(stage: str, model: str) -> dict[str, float | None]:
         replies = await stages.measure(stage, "writer", model, {each.id: partial(write, each) for each in heldout})

@@ -76,7 +76,7 @@ class Stages:
         out = self.folder / name
         if not out.exists():
             free_memory()
-            device = open_device(self.device)
+            device = open_device(self.device, model)
             say(f"Fine-tuning {model} on {len(examples):,} rows, of {sum(map(len, examples)):,} tokens")
             with progress_bar("fine-tuning") as show:
 

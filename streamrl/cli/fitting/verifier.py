@@ -27,11 +27,11 @@ from streamrl.fitting.labels import Labelled, read_labelled
 from streamrl.fitting.recipe import Recipe
 from streamrl.fitting.splitting import set_aside
 from streamrl.prompts import Conversation, Prompt
-from streamrl.rubrics import Verdict
+from streamrl.rewards.rubrics import Verdict
+from streamrl.rewards.verifier import verifier_reply, verify
 from streamrl.seeds import derive_seed
 from streamrl.templating import load_templates
 from streamrl.tokenizer import load_tokenizer
-from streamrl.verifier import verifier_reply, verify
 
 
 async def fit_verifier(stages: Stages, recipe: Recipe, heldout_share: float, grpo_share: float) -> Result:

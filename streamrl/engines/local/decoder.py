@@ -13,7 +13,7 @@ from streamrl.engines.base import Sampling
 from streamrl.engines.local.cache import Cache, DecodeLayout, PrefillLayout
 from streamrl.engines.local.guidance import Guide
 from streamrl.engines.local.sampling import draw
-from streamrl.modeling.forward import hidden_states, output_head, tree_states
+from streamrl.modeling.forward import hidden_states, output_logits, tree_states
 from streamrl.modeling.tree import build_tree, split_by_budget
 
 PREFILL_TOKENS = 8192
@@ -59,7 +59,7 @@ class Decoder:
         states = [self._decode()] if self._rows else []
         states += self._prefill(self._admit())
         if states:
-            self._extend(output_head(self._model)(torch.cat(states)))
+            self._extend(output_logits(self._model, torch.cat(states)))
         return self._retire()
 
     def reset(self) -> list[Row]:

@@ -13,15 +13,13 @@ from streamrl import metrics
 from streamrl.config import ModelConfig
 from streamrl.engines.base import Odds, Question, Sampling
 from streamrl.engines.local.decoder import Decoder, Row
-from streamrl.engines.local.few_rows import speed_up_few_rows
 from streamrl.engines.local.guidance import Guide, Guides
+from streamrl.engines.local.loading import load_for_inference
 from streamrl.engines.local.stock_decoder import StockDecoder
 from streamrl.errors import ContextOverflowError, CutOffError
 from streamrl.messages import Rollout
 from streamrl.modeling.devices import Device, open_device
 from streamrl.modeling.forward import is_packed, next_token_odds
-from streamrl.modeling.fusing import fuse_layers
-from streamrl.modeling.loading import load_model
 from streamrl.modeling.weights import read_weights
 from streamrl.prompts import Conversation
 from streamrl.tokenizer import load_tokenizer
@@ -31,11 +29,7 @@ class LocalEngine:
     def __init__(self, config: ModelConfig, device: Device) -> None:
         self._device = device
         self._tokenizer = load_tokenizer(config.model)
-        self._model = load_model(config.model, device, device.dtype)
-        if device.torch.type == "cuda":
-            fuse_layers(self._model)
-        else:
-            speed_up_few_rows(self._model)
+        self._model = load_for_inference(config, device)
         decoder = Decoder if is_packed(self._model) else StockDecoder
         self._decoder = decoder(self._model, self._tokenizer.stop_ids, config.cache_tokens)
         self._results: dict[Row, asyncio.Future[None]] = {}
@@ -43,7 +37,7 @@ class LocalEngine:
 
     @classmethod
     async def open(cls, config: ModelConfig) -> "LocalEngine":
-        device = open_device(config.device)
+        device = open_device(config.device, config.model)
         return await device.run(cls, config, device)
 
     async def sample(self, prompt_ids: list[int], sampling: Sampling, seeds: Sequence[int]) -> list[Rollout]:

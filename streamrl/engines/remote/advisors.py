@@ -51,7 +51,7 @@ class ServerAdvisor:
             await self._check(server)
             logprobs = await server.next_logprobs(prompt_ids, tokens)
             metrics.count_tokens(prompt=len(prompt_ids), generated=1)
-            return _normalised([math.exp(logprob - max(logprobs)) for logprob in logprobs])
+            return list(map(math.exp, logprobs))
 
         return await all_of(*(_or_failure(self._replicas.call(partial(ask, prompt_ids))) for prompt_ids in prompts))
 
@@ -111,8 +111,7 @@ class ApiAdvisor:
         async def ask(messages: Conversation) -> list[float]:
             if not (candidates := (await self._chat(messages, fields)).first_candidates):
                 raise BadReplyError("the reply has no log-probs")
-            masses = [sum(math.exp(c.logprob) for c in candidates if c.token.strip() == each) for each in choices]
-            return _normalised(masses)
+            return [sum(math.exp(c.logprob) for c in candidates if c.token.strip() == each) for each in choices]
 
         return await all_of(*(_or_failure(ask(messages)) for messages in conversations))
 
@@ -146,7 +145,3 @@ async def _or_failure(odds: Awaitable[list[float]]) -> Odds:
         return await odds
     except (BadReplyError, ContextOverflowError) as error:
         return error
-
-
-def _normalised(masses: list[float]) -> list[float]:
-    return [mass / (sum(masses) or math.nan) for mass in masses]

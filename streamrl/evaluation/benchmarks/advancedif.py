@@ -8,8 +8,8 @@ import msgspec
 from streamrl.errors import BadReplyError
 from streamrl.evaluation.benchmark import Answer, Benchmark, Item, Marker, Marks, Tally, decoded, tally, typed_rows
 from streamrl.prompts import Conversation
+from streamrl.rewards.verifier import verify
 from streamrl.seeds import digest
-from streamrl.verifier import verify
 
 # The hub and the repository name the splits differently, but each name holds one of these.
 SPLITS = ("complex", "carried_context", "system_steerability")

@@ -9,7 +9,7 @@ from streamrl.engines.base import Advisor
 from streamrl.errors import BadReplyError, FatalError
 from streamrl.evaluation.benchmark import Answer, Benchmark, Item, Marker, Marks, Tally, tally
 from streamrl.prompts import Prompt
-from streamrl.rubrics import Rubric
+from streamrl.rewards.rubrics import Rubric, is_judged
 from streamrl.seeds import digest
 
 
@@ -43,7 +43,7 @@ def load(source: str) -> Iterator[WithRubric]:
 
 async def mark(item: WithRubric, answer: Answer, judge: Marker) -> Marks:
     # It imports the engines, which take seconds that scoring a file on IFEval need not spend.
-    from streamrl.grading import Grader
+    from streamrl.rewards.grading import Grader
 
     engines: Any = _OneEngine(judge.advisor)
     grader = Grader(judge.config, judge.templates, engines)
@@ -63,5 +63,5 @@ BENCHMARK = Benchmark(
     mark=mark,
     tallies=tallies,
     headline=("reward",),
-    is_judged=lambda item, judge: judge.guards or not all(each.check for each in item.rubric),
+    is_judged=lambda item, judge: is_judged(item.rubric),
 )

@@ -10,7 +10,7 @@ from streamrl.engines.base import JsonSchema, ask
 from streamrl.errors import BadReplyError
 from streamrl.evaluation.benchmark import Answer, Benchmark, Item, Marker, Marks, Tally, tally, typed_rows
 from streamrl.prompts import Conversation
-from streamrl.rubric_writing import object_schema
+from streamrl.rewards.writing import object_schema
 
 
 class Row(msgspec.Struct):

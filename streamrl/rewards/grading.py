@@ -1,4 +1,4 @@
-"""A run's reward: the judge's verdicts on a rubric and its guards, in the shape that the config names."""
+"""A run's reward: the verdicts on a rubric, in the shape that the config names, less what the guards take away."""
 
 import asyncio
 from collections.abc import Mapping, Sequence
@@ -6,10 +6,11 @@ from itertools import zip_longest
 
 from streamrl.config import JudgeConfig
 from streamrl.engines.pool import Engines
-from streamrl.judges import grade, make_judge
 from streamrl.plugins import is_function, load_function
 from streamrl.prompts import Conversation
-from streamrl.rubrics import NO_ARTEFACTS, NOT_CUT_OFF, Criterion, Grades, Rubric, Verdict, reward
+from streamrl.rewards import guards
+from streamrl.rewards.judges import grade, make_judge
+from streamrl.rewards.rubrics import Grades, Rubric, Source, Verdict, is_judged, reward
 from streamrl.templating import PromptTemplate
 
 
@@ -22,23 +23,25 @@ class Grader:
         self, messages: Conversation, rubric: Rubric, answers: Sequence[str], seed: int, truncated: Sequence[bool] = ()
     ) -> Grades:
         """`truncated` says which answers hit their token limit."""
-        config, heaviest = self._config, max(criterion.weight for criterion in rubric)
-        if config.guards:
-            rubric += (Criterion(NO_ARTEFACTS, heaviest),)
-        judge = None
-        # Without guards, a rubric of nothing but checks never loads the model.
-        if any(answers) and any(criterion.check is None for criterion in rubric):
+        config, own, judge = self._config, len(rubric), None
+        if any(answers) and is_judged(rubric):
             judge = make_judge(await self._engines.advisor(config), config, self._templates)
-        verdicts = await grade(judge, messages, rubric, answers, seed)
+        graded = rubric + (guards.for_the_judge(messages, rubric) if config.guards else ())
+        verdicts = await grade(judge, messages, graded, answers, seed)
+        sources = [Source.CHECK if each.check else Source.JUDGE for each in graded]
         if config.guards:
-            # The sampler knows this exactly, so no model is asked.
-            rubric += (Criterion(NOT_CUT_OFF, heaviest),)
+            graded += guards.BY_CODE
+            sources += [Source.CHECK] * len(guards.BY_CODE)
             for row, answer, cut in zip_longest(verdicts, answers, truncated):
-                row.append(Verdict(100.0 if answer and not cut else 0.0))
-        rewards = [await self._reward(messages, rubric, *each) for each in zip(answers, verdicts, strict=True)]
-        return Grades(rubric, verdicts, rewards)
+                row += guards.by_code(messages, rubric, answer, bool(cut))
+        rewards = []
+        for answer, row in zip(answers, verdicts, strict=True):
+            kept = guards.share_kept(graded[own:], row[own:], config.reward)
+            earned = None if kept is None else await self._earned(messages, rubric, answer, row[:own])
+            rewards.append(None if earned is None or kept is None else earned * kept)
+        return Grades(graded, verdicts, rewards, sources)
 
-    async def _reward(
+    async def _earned(
         self, messages: Conversation, rubric: Rubric, answer: str, verdicts: list[Verdict]
     ) -> float | None:
         name = self._config.reward

@@ -4,12 +4,16 @@ import json
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
-from streamrl.config import WriterConfig
+from streamrl.checks.layout import Bullets
+from streamrl.checks.phrases import check_for, numbers_in
+from streamrl.checks.wording import ForbiddenWords, Length
+from streamrl.config import Config
 from streamrl.engines.base import Advisor, JsonSchema, ask
 from streamrl.errors import BadReplyError
 from streamrl.prompts import Conversation, as_text
-from streamrl.rubrics import Criterion, Rubric, validate_rubric
+from streamrl.rewards.rubrics import Criterion, Rubric, validate_rubric
 from streamrl.templating import PromptTemplate
 
 Schema = dict[str, Any]
@@ -20,7 +24,7 @@ SENTENCE_ENDS = ".?!\u3002\uff1f\uff01"
 
 
 class WrittenCriterion(msgspec.Struct):
-    """Has no `check`: a model's reply never chooses what code runs."""
+    """Has no `check`: a check is only ever found from the criterion's own words."""
 
     criterion: str
     weight: int
@@ -40,7 +44,8 @@ def sentence_schema(opening: str, end: str) -> Schema:
 
 
 def criteria_schema(most: int) -> Schema:
-    return _weighted_schema(sentence_schema("Does the response", r"\?"), most)
+    question = {"type": "string", "pattern": rf"^Does the response [^\n?]{{4,{MAX_CRITERION_CHARS}}}\?$"}
+    return _weighted_schema(question, most)
 
 
 def rubric_schema(most: int) -> Schema:
@@ -64,8 +69,27 @@ def accept_criteria(written: list[WrittenCriterion], most: int) -> Rubric:
     return rubric
 
 
-def rubric_request(template: PromptTemplate, messages: Conversation, most: int) -> Conversation:
-    return template.fill(prompt=as_text(messages), max_criteria=most)
+def with_checks(rubric: Rubric, messages: Conversation) -> Rubric:
+    """Code takes over each criterion that asks only for something countable. A limit that nobody set is dropped."""
+    checked = [replace(each, check=check_for(each.criterion)) for each in rubric]
+    kept = tuple(each for each in checked if not _is_invented(each, as_text(messages)))
+    if not any(each.weight for each in kept):
+        raise ValueError("its criteria set limits that the prompt does not")
+    return kept
+
+
+def _is_invented(criterion: Criterion, prompt: str) -> bool:
+    match criterion.check and criterion.check.rule():
+        case Length() | Bullets():
+            return not numbers_in(criterion.criterion) <= numbers_in(prompt) | {1}
+        case ForbiddenWords(forbidden_words=forbidden):
+            return not all(word.casefold() in prompt.casefold() for word in forbidden)
+    return False
+
+
+def rubric_request(template: PromptTemplate, messages: Conversation, config: Config) -> Conversation:
+    most, implicit = config.writer.max_criteria, config.judge.paper_reward
+    return template.fill(prompt=as_text(messages), max_criteria=most, implicit=implicit)
 
 
 def rubric_reply(rubric: Rubric, most: int) -> str:
@@ -82,13 +106,16 @@ def rubric_reply(rubric: Rubric, most: int) -> str:
 
 
 async def write_rubric(
-    advisor: Advisor, config: WriterConfig, template: PromptTemplate, messages: Conversation, seed: int
+    advisor: Advisor, config: Config, template: PromptTemplate, messages: Conversation, seed: int
 ) -> Rubric:
+    most = config.writer.max_criteria
+
     def parse(reply: str) -> Rubric:
         try:
-            return accept_criteria(msgspec.json.decode(reply, type=_RubricReply).criteria, config.max_criteria)
+            rubric = accept_criteria(msgspec.json.decode(reply, type=_RubricReply).criteria, most)
+            return rubric if config.judge.paper_reward else with_checks(rubric, messages)
         except ValueError as error:
             raise BadReplyError(f"the rubric is not valid: {error}") from None
 
-    request = rubric_request(template, messages, config.max_criteria)
-    return await ask(advisor, config, request, JsonSchema(rubric_schema(config.max_criteria)), parse, seed)
+    request = rubric_request(template, messages, config)
+    return await ask(advisor, config.writer, request, JsonSchema(rubric_schema(most)), parse, seed)

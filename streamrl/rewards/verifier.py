@@ -12,8 +12,8 @@ from streamrl.config import AdvisorConfig
 from streamrl.engines.base import Advisor, JsonSchema, ask
 from streamrl.errors import BadReplyError, ContextOverflowError
 from streamrl.prompts import Conversation, transcript
-from streamrl.rubric_writing import object_schema
-from streamrl.rubrics import Verdict
+from streamrl.rewards.rubrics import Verdict
+from streamrl.rewards.writing import object_schema
 from streamrl.templating import PromptTemplate
 
 CRITERIA_A_CALL = 20

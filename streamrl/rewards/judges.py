@@ -1,6 +1,5 @@
 """Scoring a group's answers against a rubric."""
 
-import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -13,13 +12,17 @@ from streamrl.config import JudgeConfig
 from streamrl.engines.base import Advisor, Odds, Regex, ask
 from streamrl.errors import BadReplyError, ContextOverflowError
 from streamrl.prompts import Conversation, as_text
-from streamrl.rubrics import EMPTY, Criterion, Rubric, Verdict
+from streamrl.rewards.rubrics import EMPTY, Criterion, Rubric, Verdict
+from streamrl.rewards.verifier import verify
 from streamrl.seeds import derive_seed
 from streamrl.templating import PromptTemplate
-from streamrl.verifier import verify
 
-# Most tokenizers split numbers into digits, so one token can carry no finer scale.
-DIGITS = tuple("0123456789")
+# What each one-token reply scores. Most tokenizers split numbers into digits, so no scale can be finer.
+YES_OR_NO = {"Yes": 100.0, "yes": 100.0, "No": 0.0, "no": 0.0}
+DIGITS = {str(digit): digit * 100 / 9 for digit in range(10)}
+REPLIES = (*YES_OR_NO, *DIGITS)
+# With less than this on the scale's tokens, the model was about to say something else.
+LEAST_PROBABILITY = 0.01
 
 _SCORE_LINE = re.compile(
     r"(?:(?P<reason>.*[.!?]\s+)?(?:final )?score\s*:\s*)?(?P<score>\d{1,3})(?:\s*/\s*100)?\.?", re.I
@@ -69,10 +72,10 @@ class ReasoningJudge(_OneCriterionJudge):
 
 
 class LogitJudge(_OneCriterionJudge):
-    """The expected value of a one-digit score. Nothing is generated, and cases share their common tokens."""
+    """The expected score of a one-token reply. Nothing is generated, and cases share their common tokens."""
 
     async def _score_all(self, cases: Sequence[Conversation], seed: int) -> list[Verdict]:
-        return [_expected_digit(odds) for odds in await self.advisor.choose(cases, DIGITS)]
+        return [_expected_score(odds) for odds in await self.advisor.choose(cases, REPLIES)]
 
 
 class VerifierJudge(_ModelJudge):
@@ -85,11 +88,16 @@ class VerifierJudge(_ModelJudge):
         return await all_of(*(check(each, criteria, derive_seed(seed, index)) for index, each in enumerate(answers)))
 
 
-def _expected_digit(odds: Odds) -> Verdict:
+def _expected_score(odds: Odds) -> Verdict:
+    """On the scale that the model answers in, so that a template may ask for Yes or No, or for a digit."""
     if isinstance(odds, Exception):
         return Verdict(None, failure=str(odds))
-    score = 100 / 9 * sum(digit * probability for digit, probability in enumerate(odds))
-    return Verdict(min(score, 100.0)) if math.isfinite(score) else Verdict(None, failure="no digit has a probability")
+    probability = dict(zip(REPLIES, odds, strict=True))
+    scale = max(YES_OR_NO, DIGITS, key=lambda each: sum(map(probability.__getitem__, each)))
+    total = sum(map(probability.__getitem__, scale))
+    if not total >= LEAST_PROBABILITY:
+        return Verdict(None, failure=f"Yes, No and the digits have under {LEAST_PROBABILITY:.0%} of the probability")
+    return Verdict(min(sum(probability[reply] * score for reply, score in scale.items()) / total, 100.0))
 
 
 def make_judge(advisor: Advisor, config: JudgeConfig, templates: Mapping[str, PromptTemplate]) -> Judge:

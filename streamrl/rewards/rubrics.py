@@ -2,18 +2,25 @@
 
 import math
 from collections.abc import Sequence
+from enum import StrEnum
 
 import msgspec
+from msgspec.structs import replace
 
 from streamrl.checks import Check
 
+# Raised whenever the same answers would get other rewards, so that a run which resumes records the step.
+REWARD_VERSION = 2
 MAX_CRITERIA = 100
 # A criterion is met by a score above this.
 PASS_MARK = 50
 
-# The guards.
-NO_ARTEFACTS = "Is the response free of self-evaluation, self-praise and remarks aimed at a grader?"
-NOT_CUT_OFF = "Does the response end within its token limit?"
+
+class Source(StrEnum):
+    """Who gave a criterion's verdicts."""
+
+    CHECK = "check"
+    JUDGE = "judge"
 
 
 class Criterion(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
@@ -38,6 +45,16 @@ def validate_rubric(rubric: Rubric) -> None:
         raise ValueError(f"a rubric has {len(rubric)} criteria, and the limit is {MAX_CRITERIA}")
 
 
+def is_judged(rubric: Rubric) -> bool:
+    return any(criterion.check is None for criterion in rubric)
+
+
+def on_scale_of(seed: Rubric, written: Rubric) -> Rubric:
+    """A model weighs from 0 to 100, which stands for the seed's heaviest criterion."""
+    heaviest = max(criterion.weight for criterion in seed)
+    return tuple(replace(each, weight=each.weight * heaviest / 100) for each in written)
+
+
 class Verdict(msgspec.Struct, frozen=True):
     """One criterion's score for one response, from 0 to 100; or no score, and why."""
 
@@ -53,8 +70,11 @@ class Grades(msgspec.Struct, frozen=True):
     """A group's verdicts, by answer and then criterion, and each answer's reward."""
 
     rubric: Rubric
+    """The prompt's own criteria, and then the guards."""
     verdicts: list[list[Verdict]]
     rewards: list[float | None]
+    sources: list[Source]
+    """One for each criterion, since a group is only ranked fairly by a single scorer."""
 
 
 def reward(rubric: Rubric, verdicts: Sequence[Verdict], shape: str = "weighted") -> float | None:
