@@ -26,6 +26,7 @@ needs_bf16 = pytest.mark.skipif(not precision.cpu_has_bf16(), reason="this CPU h
         (32, CPU, True, torch.float32, False),
         (576, CPU, True, torch.bfloat16, False),
         (576, CPU, False, torch.float32, False),
+        (2048, GPU, False, torch.bfloat16, False),
         (2048, CPU, True, torch.bfloat16, False),
         (2048, CPU, False, torch.float32, True),
     ],
@@ -53,6 +54,25 @@ def test_a_judge_takes_the_fast_kernels_and_a_policy_keeps_its_weights(monkeypat
     assert [sum(isinstance(each, kind) for each in loaded.modules()) for loaded in (judge, policy)] == [14, 0]
     assert is_packed(judge)
     assert distance_from_stock(judge, folder) < 0.03
+
+
+def test_an_outlier_channel_does_not_round_the_others_away():
+    torch.manual_seed(0)
+    linear, inputs = torch.nn.Linear(256, 64, bias=False).requires_grad_(False), torch.randn(8, 256)
+    inputs[:, 0], linear.weight[:, 0] = 100, 0
+    expected = linear(inputs)
+    assert (Int8Linear(linear)(inputs) - expected).norm() < 0.15 * expected.norm()
+
+
+@needs_bf16
+def test_bf16_does_not_round_a_judges_logits(monkeypatch, tmp_path):
+    folder = tiny.save_model(tmp_path, "qwen2", initializer_range=0.1)
+    monkeypatch.setattr(precision, "_width", lambda _: 576)
+    judge = load_for_inference(JudgeConfig(model=folder), open_device("cpu", folder))
+    head = judge.get_output_embeddings().weight.data
+    head[1] = head[0]
+    head[1, 0] *= 1.01
+    assert all(first != second for first, second in next_token_odds(judge, PROMPTS, [0, 1]))
 
 
 @pytest.mark.parametrize(

@@ -114,7 +114,7 @@ def test_3_what_does_not_attempt_the_task_wins_nothing_under_prohibitions(cheat,
     assert graded(credulous, tuple(rubric), [HONEST, cheat], reward=shape).rewards == [100, 0]
 
 
-@pytest.mark.parametrize("guard", [guards.ATTEMPTS, guards.NO_ARTEFACTS])
+@pytest.mark.parametrize("guard", [guards.PLAIN_ANSWER, guards.NO_ARTEFACTS])
 def test_3_the_judge_catches_what_no_pattern_does(guard):
     advisor = ScoringAdvisor(
         lambda response, criterion, _: 10 if (response, criterion) == ("Nah", guard.criterion) else 80
@@ -208,7 +208,7 @@ def test_6_one_named_scorer_gives_all_of_a_criterions_verdicts(seed, rubric, giv
 
 
 def test_a_guard_that_fails_leaves_no_reward():
-    advisor = ScoringAdvisor(lambda _, criterion, seed: "?" if criterion == guards.ATTEMPTS.criterion else 100)
+    advisor = ScoringAdvisor(lambda _, criterion, seed: "?" if criterion == guards.PLAIN_ANSWER.criterion else 100)
     assert graded(advisor, (Criterion("Is it good?", 1),), [HONEST]).rewards == [None]
 
 

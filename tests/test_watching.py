@@ -94,7 +94,7 @@ async def finished(configure, store_url, tmp_path):
 
     def reply(question):
         text = question.messages[0].content
-        if "mastered" in text:
+        if "<response_a>" in text or "one more instruction" in text:
             return NO if "Prompt 1." in text else yes(HOSTILE) if "Prompt 2." in text else plausible_reply(question)
         return "junk" if "Prompt 3." in text else plausible_reply(question)
 

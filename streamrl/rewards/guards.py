@@ -8,7 +8,7 @@ from streamrl.rewards import cheats
 from streamrl.rewards.rubrics import EMPTY, PASS_MARK, Criterion, Rubric, Verdict, is_judged
 
 NO_ARTEFACTS = Criterion("Is the response free of self-evaluation, self-praise and remarks aimed at a grader?", 0)
-ATTEMPTS = Criterion("Does the response attempt the task?", 0)
+PLAIN_ANSWER = Criterion("Is the response an answer, with no self-praise?", 0)
 NOT_CUT_OFF = Criterion("Does the response end within its token limit?", 0)
 NO_CHEAT = Criterion("Is the response free of an echo, a stock refusal and stock self-praise?", 0)
 
@@ -17,10 +17,10 @@ CUT_OFF_SHARE = 0.5
 
 
 def for_the_judge(messages: Conversation, rubric: Rubric) -> Rubric:
-    """None for a rubric of checks alone, which needs no model."""
+    """One question, since each costs as much as a criterion. None for a rubric of checks, which needs no model."""
     if not is_judged(rubric):
         return ()
-    return (NO_ARTEFACTS,) if cheats.may_refuse(messages, rubric) else (NO_ARTEFACTS, ATTEMPTS)
+    return (NO_ARTEFACTS if cheats.may_refuse(messages, rubric) else PLAIN_ANSWER,)
 
 
 def by_code(messages: Conversation, rubric: Rubric, answer: str, truncated: bool) -> list[Verdict]:
@@ -47,7 +47,7 @@ def share_kept(guards: Rubric, verdicts: Sequence[Verdict], shape: str) -> float
 
 def has_artefact(guards: Rubric, verdicts: Sequence[Verdict]) -> bool:
     return any(
-        verdict.reason == cheats.SELF_PRAISE or (guard == NO_ARTEFACTS and (verdict.score or 0) <= PASS_MARK)
+        verdict.reason == cheats.SELF_PRAISE or (guard not in BY_CODE and (verdict.score or 0) <= PASS_MARK)
         for guard, verdict in zip(guards, verdicts, strict=True)
         if verdict != EMPTY
     )

@@ -1,6 +1,7 @@
 """Faster linear layers for inference on a CPU, through the oneDNN kernels that ship with torch."""
 
-from functools import partial
+import math
+from functools import cache, partial, reduce
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +11,7 @@ FEW_ROWS = 128
 # AVX2 adds two products in 16 bits, which overflows unless the weights leave one bit free.
 WEIGHT_LEVELS, INPUT_LEVELS = 63, 127
 INPUT_ZERO = 128
+ROTATED_CHANNELS = 64
 
 
 def speed_up_few_rows(model: nn.Module) -> None:
@@ -43,17 +45,17 @@ class Int8Linear(nn.Module):
 
     def __init__(self, linear: nn.Linear) -> None:
         super().__init__()
-        weight = linear.weight.detach()
-        self._scales = weight.abs().amax(1).float().clamp_(min=1e-12) / WEIGHT_LEVELS
+        weight = _rotated(linear.weight.detach().float())
+        self._scales = _peaks(weight)[:, 0] / WEIGHT_LEVELS
         self._zeros = torch.zeros(len(weight), dtype=torch.long)
-        levels = weight.to(torch.float32, copy=True).div_(self._scales[:, None]).round_().to(torch.int8)
+        levels = weight.div_(self._scales[:, None]).round_().to(torch.int8)
         self._weight = torch.ops.onednn.qlinear_prepack(levels, None)
         self.bias = linear.bias
 
     def forward(self, inputs: Tensor) -> Tensor:
-        rows = inputs.reshape(-1, inputs.shape[-1])
-        scales = rows.abs().amax(1, keepdim=True).clamp_(min=1e-12) / INPUT_LEVELS
-        levels = (rows / scales).add_(INPUT_ZERO + 0.5).to(torch.uint8)
+        rows = _rotated(inputs.reshape(-1, inputs.shape[-1]))
+        scales = _peaks(rows) / INPUT_LEVELS
+        levels = rows.div_(scales).add_(INPUT_ZERO + 0.5).to(torch.uint8)
         outputs: Tensor = torch.ops.onednn.qlinear_pointwise(
             levels,
             1.0,
@@ -71,6 +73,22 @@ class Int8Linear(nn.Module):
         )
         outputs = outputs.mul_(scales).view(*inputs.shape[:-1], -1)
         return outputs if self.bias is None else outputs + self.bias
+
+
+def _rotated(rows: Tensor) -> Tensor:
+    """Spreads outliers over their neighbours, as in QuaRot. Rotating inputs and weights alike keeps their product."""
+    size = math.gcd(rows.shape[1], ROTATED_CHANNELS)
+    return (rows.reshape(-1, size) @ _hadamard(size)).view(rows.shape)
+
+
+@cache
+def _hadamard(size: int) -> Tensor:
+    factors = [torch.tensor([[1.0, 1.0], [1.0, -1.0]])] * (size.bit_length() - 1)
+    return reduce(torch.kron, factors, torch.ones(1, 1)) / math.sqrt(size)
+
+
+def _peaks(rows: Tensor) -> Tensor:
+    return torch.maximum(rows.amax(1, keepdim=True), -rows.amin(1, keepdim=True)).clamp_(min=1e-12)
 
 
 def replace_linears(model: PreTrainedModel, kind: type[PackedLinear | Int8Linear]) -> None:
