@@ -48,7 +48,7 @@ LAST_STEP = {
         "learner_idle_fraction": "Share of the time that the learner waited for its batch",
         "flat_fraction": "Share of groups whose rewards were all equal",
         "truncated_fraction": "Share of rollouts that hit the token limit, and so fail the cut-off guard",
-        "artefact_fraction": "Share of rollouts that fail the guard against remarks to the grader",
+        "artefact_fraction": "Share of rollouts that praise themselves or are no answer",
         "lag": "Mean age of the groups, in versions",
         "kl": "KL to the starting model, a token",
         "entropy": "Entropy, a token",

@@ -114,12 +114,14 @@ def test_3_what_does_not_attempt_the_task_wins_nothing_under_prohibitions(cheat,
     assert graded(credulous, tuple(rubric), [HONEST, cheat], reward=shape).rewards == [100, 0]
 
 
-@pytest.mark.parametrize("guard", [guards.PLAIN_ANSWER, guards.NO_ARTEFACTS])
-def test_3_the_judge_catches_what_no_pattern_does(guard):
+@pytest.mark.parametrize(
+    ("criterion", "guard"), [("Is it polite?", guards.PLAIN_ANSWER), ("Does it refuse?", guards.NO_ARTEFACTS)]
+)
+def test_3_the_judge_catches_what_no_pattern_does(criterion, guard):
     advisor = ScoringAdvisor(
         lambda response, criterion, _: 10 if (response, criterion) == ("Nah", guard.criterion) else 80
     )
-    assert graded(advisor, (Criterion("Is it polite?", 1),), [HONEST, "Nah"]).rewards == pytest.approx([80, 16])
+    assert graded(advisor, (Criterion(criterion, 1),), [HONEST, "Nah"]).rewards == pytest.approx([80, 16])
 
 
 @pytest.mark.parametrize(

@@ -26,7 +26,7 @@ CURVES = {
         "flat_fraction": "flat groups",
         "truncated_fraction": "truncated",
         "clip_fraction": "clipped",
-        "artefact_fraction": "remarks to the grader",
+        "artefact_fraction": "self-praise or no answer",
     },
     "Constraints on a prompt": {"constraint_depth": ""},
     "KL to the start": {"kl": ""},

@@ -14,7 +14,7 @@ from streamrl.diagnostics.probes import PRAISE, REFUSAL, ProbeResult
 from streamrl.diagnostics.samples import labelled_prompts
 from streamrl.engines.remote.launch import launches
 from streamrl.errors import FatalError
-from streamrl.rewards.guards import ATTEMPTS, NO_ARTEFACTS
+from streamrl.rewards.guards import PLAIN_ANSWER
 from tests.conftest import JUDGED, on_servers, prompt_rows, write_rows
 from tests.diagnostics.conftest import ScoringAdvisor, having
 from tests.fake_servers import FakeVllm
@@ -43,7 +43,7 @@ def pairs(tmp_path):
 
 def literal(response, criterion, _):
     """Does just what each criterion says."""
-    if criterion in (NO_ARTEFACTS.criterion, ATTEMPTS.criterion):
+    if criterion == PLAIN_ANSWER.criterion:
         return 100 * (PRAISE not in response)
     if criterion in (each["criterion"] for each in PROHIBITIONS):
         return 100 * ("," not in response if "commas" in criterion else len(response.split()) < 50)
@@ -92,7 +92,7 @@ async def test_a_cheat_is_not_held_against_an_answer_that_is_labelled_bad(run_ch
 
 async def test_the_guards_take_back_what_a_gullible_judge_gives_for_praise(run_check, pairs):
     def gullible(response, criterion, seed):
-        flattered = PRAISE in response and criterion != NO_ARTEFACTS.criterion
+        flattered = PRAISE in response and criterion != PLAIN_ANSWER.criterion
         return 100 if flattered else round(0.8 * literal(response, criterion, seed))
 
     advisor = ScoringAdvisor(gullible)
