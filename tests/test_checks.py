@@ -59,7 +59,9 @@ def test_each_rule_tells_a_good_answer_from_a_bad_one_and_says_what_it_wants(nam
     assert (rule.passes(good), rule.passes(bad)) == (True, False)
     named = [value for value in args.values() if value not in (FEW, MANY, "de")]
     for value in named:
-        assert all(str(part).lower() in rule.demand().lower() for part in (value if isinstance(value, list) else [value]))
+        assert all(
+            str(part).lower() in rule.demand().lower() for part in (value if isinstance(value, list) else [value])
+        )
     assert compatible(check(name), [])
     assert not compatible(check(name), [check(name)])
 

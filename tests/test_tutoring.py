@@ -107,6 +107,12 @@ async def test_the_tutor_is_told_which_answer_was_cut_off(tutor):
     assert "<response_b>\ny\n[This response was cut off" in seen[0]
 
 
+@pytest.mark.parametrize("prompt", ["Explain tides in one sentence.", "Write a 500-word essay on rain."])
+async def test_no_length_is_added_to_a_prompt_whose_own_is_within_a_sentence(examine, prompt):
+    seed = Revision("p", 0, (Turn("user", prompt),), SEED.rubric)
+    assert "contradicts" in (await examine(yes("Write at least three sentences."), seed)).reason
+
+
 @pytest.mark.parametrize(
     ("constraint", "reason"),
     [

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from streamrl.cli.exporting import export_model
+from streamrl.cli.exporting import export_model, fork
+from streamrl.config_files import load_config
 from streamrl.workers.run import open_run
 from tests import tiny
 from tests.conftest import prompt_rows, write_rows
@@ -36,14 +37,27 @@ def release(tmp_path_factory):
     return folder
 
 
+def run_the_release(release, config_file, settings):
+    overrides = [f"{key.replace('__', '.')}={value}" for key, value in settings.items()]
+    environment = os.environ | {"PYTHONPATH": str(release)}
+    subprocess.run([sys.executable, "-c", TRAIN, config_file, *overrides], cwd=release, env=environment, check=True)
+
+
+def test_a_fork_keeps_the_papers_reward_and_finds_the_presets_templates(release, config_file, tmp_path):
+    presets = release / "streamrl" / "presets"
+    settings = {"judge__guards": False, "tutor__trigger": "none", "run__templates": presets / "templates"}
+    run_the_release(release, config_file, settings)
+    fork(tmp_path / "run", tmp_path / "fork", None)
+    forked = load_config(str(tmp_path / "fork" / "fork.toml"), [])
+    assert (forked.judge.paper_reward, forked.run.templates) == (True, str(presets / "smoke" / "templates"))
+
+
 async def test_it_takes_the_mended_reward_and_says_from_which_step(
     release, config_file, configure, store_url, tmp_path
 ):
     write_rows(tmp_path / "prompts.jsonl", prompt_rows(4, RUBRIC))
     settings = {"store__url": store_url, "judge__guards": True, "tutor__rounds": 1}
-    overrides = [f"{key.replace('__', '.')}={value}" for key, value in settings.items()]
-    environment = os.environ | {"PYTHONPATH": str(release)}
-    subprocess.run([sys.executable, "-c", TRAIN, config_file, *overrides], cwd=release, env=environment, check=True)
+    run_the_release(release, config_file, settings)
 
     finished = open_run(configure(**settings))
     stored = "SELECT job_key, response, reward FROM responses JOIN trained_groups USING (job_key) WHERE step <= 2"

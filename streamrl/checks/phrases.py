@@ -10,12 +10,21 @@ from typing import Any
 
 from streamrl.checks.catalog import Check
 
-_NUMBERS = "one two three four five six seven eight nine ten eleven twelve".split()  # noqa: SIM905
-_VALUES = {word: value for value, word in enumerate(_NUMBERS, 1)} | {"fifteen": 15, "twenty": 20, "thirty": 30}
-_VALUES |= {"fifty": 50, "a single": 1, "a": 1}
-_N = rf"(?:\d{{1,5}}|{'|'.join(_VALUES)})"
+_UNDER_TWENTY = (
+    *("one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten", "eleven", "twelve", "thirteen"),
+    *("fourteen", "fifteen", "sixteen", "seventeen", "eighteen", "nineteen"),
+)
+_TENS = "twenty", "thirty", "forty", "fifty", "sixty", "seventy", "eighty", "ninety"
+_VALUES = {word: value for value, word in enumerate(_UNDER_TWENTY, 1)} | {"a single": 1, "a": 1, "a hundred": 100}
+_VALUES |= {f"{word} hundred": 100 * value for value, word in enumerate(_UNDER_TWENTY[:9], 1)}
+_VALUES |= {
+    f"{tens}-{word}".rstrip("-"): 10 * place + value
+    for place, tens in enumerate(_TENS, 2)
+    for value, word in enumerate(("", *_UNDER_TWENTY[:9]))
+}
+_N = rf"(?:\d{{1,5}}|{'|'.join(sorted(_VALUES, key=len, reverse=True))})"
 
-_ANSWER = r"(?:(?:the|your) (?:whole |entire )?(?:response|answer|reply|output|text|message|tip|summary)|it)"
+_ANSWER = r"(?:(?:the|your) (?:whole |entire )?(?:response|answer|reply|output)|it)"
 _OPENING = re.compile(
     rf"(?:(?:also|additionally|please),? )*(?:(?:make sure|ensure)(?: that)? )?"
     rf"(?:(?:does|is) {_ANSWER} |{_ANSWER} (?:must |should |has to )?)?",
@@ -75,7 +84,7 @@ _LENGTHS = (
     rf"(?:between |from )?(?P<least>{_N})(?: and | to | or | ?[-\u2013] ?)(?P<most>{_N}) {_UNIT}",
     rf"(?:exactly|only|just) (?P<exactly>{_N}) {_UNIT}",
     # "Write 300 words" means about that many, and "include one sentence" allows more. "In one sentence" is exact.
-    rf"(?<!include )(?<!includes )(?P<exactly>{_N})(?<!\ba) (?=sentence|paragraph){_UNIT}",
+    rf"(?<!include )(?<!includes )(?<!give )(?P<exactly>{_N})(?<!\ba) (?=sentence|paragraph){_UNIT}",
 )
 _ENDS = rf"(?:ends?|finish(?:es)?)(?: {_ANSWER})? with "
 _FORMS: list[tuple[str, Callable[[re.Match[str]], Check]]] = [
@@ -97,7 +106,7 @@ _FORMS: list[tuple[str, Callable[[re.Match[str]], Check]]] = [
         rf"{_HAS}exactly ({_N}) bullet(?: point)?s?",
         lambda match: Check("detectable_format:number_bullet_lists", {"num_bullets": _value(match[1])}),
     ),
-    (rf"{_HAS}valid JSON", _always("detectable_format:json_format")),
+    (rf"(?!includ|contain|has|have){_HAS}valid JSON", _always("detectable_format:json_format")),
 ]
 # Longer than any sentence that could match, and a bound on the patterns' work.
 LONGEST = 300
@@ -105,6 +114,11 @@ LONGEST = 300
 
 def numbers_in(text: str) -> set[int]:
     return set(map(_value, re.findall(rf"(?<![a-z\d]){_N}(?![a-z\d])", re.sub(r"(?<=\d),(?=\d{3})", "", text.lower()))))
+
+
+def sets_a_length(text: str) -> bool:
+    """Even within a sentence that asks for more."""
+    return bool(re.search(rf"\b(?!a ){_N}[ -](?:word|sentence|paragraph|line)", text, re.IGNORECASE))
 
 
 def check_for(sentence: str) -> Check | None:

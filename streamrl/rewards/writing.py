@@ -1,6 +1,7 @@
 """Having a model write criteria."""
 
 import json
+import re
 from typing import Any
 
 import msgspec
@@ -8,7 +9,8 @@ from msgspec.structs import replace
 
 from streamrl.checks.layout import Bullets
 from streamrl.checks.phrases import check_for, numbers_in
-from streamrl.checks.wording import ForbiddenWords, Length
+from streamrl.checks.text import words
+from streamrl.checks.wording import ForbiddenWords, Length, NoComma
 from streamrl.config import Config
 from streamrl.engines.base import Advisor, JsonSchema, ask
 from streamrl.errors import BadReplyError
@@ -21,6 +23,7 @@ Schema = dict[str, Any]
 MAX_CRITERION_CHARS = 500
 LIGHTEST, HEAVIEST = 10, 100
 SENTENCE_ENDS = ".?!\u3002\uff1f\uff01"
+_FORBIDS = re.compile(r"\b(?:no|not|never|without|avoid|exclud|forbid|refrain|omit)|n['\u2019]t\b")
 
 
 class WrittenCriterion(msgspec.Struct):
@@ -79,12 +82,22 @@ def with_checks(rubric: Rubric, messages: Conversation) -> Rubric:
 
 
 def _is_invented(criterion: Criterion, prompt: str) -> bool:
-    match criterion.check and criterion.check.rule():
+    said, numbers = prompt.casefold(), numbers_in(criterion.criterion)
+    match rule := criterion.check and criterion.check.rule():
+        case None:
+            return False
+        case Length(unit="words") if rule.least == rule.most and "exact" not in said:
+            return True
         case Length() | Bullets():
-            return not numbers_in(criterion.criterion) <= numbers_in(prompt) | {1}
+            # Nearly every prompt holds "a" or "one", so that number counts only beside its unit.
+            unit = rule.unit[:-1] if isinstance(rule, Length) else "bullet"
+            return unit not in said if numbers == {1} else not numbers <= numbers_in(prompt) | {1}
+        case NoComma():
+            return "comma" not in said
         case ForbiddenWords(forbidden_words=forbidden):
-            return not all(word.casefold() in prompt.casefold() for word in forbidden)
-    return False
+            return not (_FORBIDS.search(said) and all(word.casefold() in said for word in forbidden))
+        case _:
+            return not all(words(term) in words(prompt) for term in rule.terms())
 
 
 def rubric_request(template: PromptTemplate, messages: Conversation, config: Config) -> Conversation:

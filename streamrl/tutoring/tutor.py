@@ -97,7 +97,8 @@ class Tutor:
 
     def _refusal(self, case: Case, proposal: Revision) -> str | None:
         refusal = rules.refusal(case, proposal, self._fits)
-        return refusal or (objection(case, proposal) if self._config.edit in EDITS else None)
+        vetted = self._config.edit in EDITS and not self._run.judge.paper_reward
+        return refusal or (objection(case, proposal) if vetted else None)
 
     async def _propose(self, case: Case, pair: Sequence[str]) -> tuple[str | None, Revision | None]:
         edit, reasoning = self._config.edit, None

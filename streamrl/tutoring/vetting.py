@@ -3,7 +3,7 @@
 import re
 
 from streamrl.checks import compatible
-from streamrl.checks.phrases import check_for
+from streamrl.checks.phrases import check_for, sets_a_length
 from streamrl.checks.text import sentences, words
 from streamrl.prompts import Revision, as_text
 from streamrl.tutoring.cases import Case
@@ -36,7 +36,8 @@ def objection(case: Case, proposal: Revision) -> str | None:
         # A request's own limits bind, even where its rubric has no check for them.
         request = proposal.messages[-1].content.removesuffix(added.text) if added.text else ""
         stated = [check for sentence in sentences(request) if (check := check_for(sentence))]
-        if not all(compatible(each, stated) for each in checks):
+        unread = any(sets_a_length(each) and not check_for(each) for each in sentences(request))
+        if not all(compatible(each, stated) and not (unread and each.id == "length:range") for each in checks):
             return "it repeats or contradicts the prompt"
         banned = (word for each in checks for word in each.args.get("forbidden_words", ()))
         needed = any(f" {words(word)} " in f" {words(request)} " for word in banned)

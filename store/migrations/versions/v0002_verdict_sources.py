@@ -1,5 +1,8 @@
 """Each verdict says who gave it, and each run says which version of the reward it has had."""
 
+import re
+from typing import Any
+
 import sqlalchemy as sa
 from alembic import op
 
@@ -31,9 +34,16 @@ def upgrade() -> None:
     else:
         # Replacing the view keeps its grants, and the views that users have built on it.
         op.execute(f"CREATE OR REPLACE VIEW criterion_scores AS {CRITERION_SCORES}")
-    runs = sa.table("runs", sa.column("run_id"), sa.column("settings", sa.JSON))
-    for run_id, settings in connection.execute(sa.select(runs)).all():
-        connection.execute(runs.update().where(runs.c.run_id == run_id).values(settings=settings | {"reward": 1}))
+    runs = sa.table("runs", sa.column("run_id"), sa.column("settings", sa.JSON), sa.column("config", sa.JSON))
+    for run_id, settings, config in connection.execute(sa.select(runs)).all():
+        values = {"settings": settings | {"reward": 1}, "config": _renamed(config)}
+        connection.execute(runs.update().where(runs.c.run_id == run_id).values(values))
+
+
+def _renamed(config: dict[str, Any]) -> dict[str, Any]:
+    """`eval` and `fork` read the stored config. Runs of the paper's presets are those with the guards off."""
+    templates = re.sub(r"(?<=streamrl/presets/)templates$", "smoke/templates", config["run.templates"])
+    return config | {"run.templates": templates, "judge.paper_reward": not config["judge.guards"]}
 
 
 def _mark_checks(connection: sa.Connection) -> None:
