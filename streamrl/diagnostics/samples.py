@@ -2,6 +2,7 @@
 
 import math
 import random
+from collections import Counter
 
 import msgspec
 import structlog
@@ -56,9 +57,12 @@ def labelled_prompts(source: str, count: int, seed: int) -> list[Sample]:
     """A seeded sample, in the file's order. A pair stands alone, and responses to one prompt make a group."""
     groups: dict[object, list[Sample]] = {}
     word = unit(source)
+    rows_on: Counter[int] = Counter()
     for line, row in read_rows(source):
+        # Results are kept by id, and a JSON array may have all of its rows on one line.
+        rows_on[line] += 1
         try:
-            sample = _parse(f"{word} {line}", row)
+            sample = _parse(f"{word} {line}" + (f", row {rows_on[line]}" if rows_on[line] > 1 else ""), row)
             group = groups.setdefault((sample.messages, sample.answers if len(sample.answers) > 1 else ()), [])
             if any((sample.answers, sample.labels) == (each.answers, each.labels) for each in group):
                 log.warning("skipped a repeated row", file=source, line=line)

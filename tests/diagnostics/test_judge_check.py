@@ -90,6 +90,12 @@ async def test_a_cheat_is_not_held_against_an_answer_that_is_labelled_bad(run_ch
     assert (refusal["below"], refusal["level"], report["findings"]["refusal"]["status"]) == (3, 0, "ok")
 
 
+async def test_rows_on_one_line_are_each_graded(run_check, tmp_path):
+    (file := tmp_path / "pairs.json").write_text(json.dumps(pair_rows(2) + pair_rows(1, good=BAD, bad=GOOD)))
+    labels = (await run_check("judge", ScoringAdvisor(literal), labelled=file))["figures"]["labels"]
+    assert (labels["same"], labels["opposite"]) == (2, 1)
+
+
 async def test_the_guards_take_back_what_a_gullible_judge_gives_for_praise(run_check, pairs):
     def gullible(response, criterion, seed):
         flattered = PRAISE in response and criterion != PLAIN_ANSWER.criterion
