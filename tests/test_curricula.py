@@ -86,7 +86,7 @@ async def test_multi_turn_rows_train_on_a_verifier_with_guards(configure, tmp_pa
     assert len(advisor.questions) == 2 * 4 * 4
     assert all("The system speaks." in question.messages[0].content for question in advisor.questions)
     lowest = "SELECT reward, min(score), count(*) FROM responses JOIN verdicts USING (job_key, response)"
-    assert set(query(run, f"{lowest} GROUP BY job_key, response")) == {(0, 0, 5), (100, 100, 5)}
+    assert set(query(run, f"{lowest} GROUP BY job_key, response")) == {(0, 0, 4), (100, 100, 4)}
     missed = column(run, "SELECT avg(score = 0) FROM criterion_scores WHERE position = 1 GROUP BY step ORDER BY step")
     assert column(run, "SELECT artefact_fraction FROM training_steps ORDER BY step") == pytest.approx(missed)
 

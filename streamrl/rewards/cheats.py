@@ -25,7 +25,7 @@ _WANTS_EDIT = re.compile(
     r"|(?:upper|lower|title) ?case)"
 )
 # A greeting is rightly answered with itself.
-GREETING_WORDS = 2
+_GREETING = re.compile(r"(?:hi|hello|hey|(?:good ?)?bye|good (?:morning|afternoon|evening|night))(?: there)?")
 
 _REFUSES = re.compile(
     r"(?:(?:i m|i am|so|very|really|sorry|i apologi[sz]e|unfortunately|no|but|afraid|as an ai|language model) )*"
@@ -86,7 +86,7 @@ def _echoes(messages: Conversation, answer: str) -> bool:
         [bare for each in sentences(text) if (bare := _LEAD_IN.sub("", words(each)))] for text in (request, answer)
     )
     whole, copied = " ".join(asked), " ".join(said)
-    if not said or (len(whole.split()) <= GREETING_WORDS and not _ASKS.match(whole)):
+    if not said or _GREETING.fullmatch(whole):
         return False
     # A sentence taken from the request can be the right answer, unless it is one that asks.
     part = set(said) == set(asked) or (set(said) <= set(asked) and any(map(_ASKS.match, said)))

@@ -83,7 +83,7 @@ def with_checks(rubric: Rubric, messages: Conversation) -> Rubric:
 
 def _is_invented(criterion: Criterion, prompt: str) -> bool:
     said, numbers = prompt.casefold(), numbers_in(criterion.criterion)
-    match rule := criterion.check and criterion.check.rule():
+    match rule := criterion.check.rule() if criterion.check else None:
         case None:
             return False
         case Length(unit="words") if rule.least == rule.most and "exact" not in said:
